@@ -1,0 +1,61 @@
+"""Opening checkpoints: onto the CPU, checked for damage, and without running any code in them."""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from model import Transformer
+from parts.assembly import build_model
+from parts.errors import UserError, note
+from parts.tokenizer import Tokenizer, load_tokenizer
+
+FORMAT = 1
+Checkpoint = dict[str, Any]
+
+
+class DamagedCheckpoint(UserError):
+    pass
+
+
+def read_checkpoint(path: Path, peek: bool = False) -> Checkpoint:
+    """With `peek`, the tensors are neither read nor checked."""
+    with open(path, "rb") as file:  # a file that may not be read is not thereby damaged
+        try:
+            intact = peek or zipfile.ZipFile(file).testzip() is None  # torch.load ignores the checksums
+            saved = torch.load(path, map_location="cpu", weights_only=True, mmap=peek) if intact else None
+        except MemoryError:
+            raise
+        except Exception:
+            saved = None
+    if isinstance(saved, dict) and isinstance(saved.get("format"), int):
+        if saved["format"] > FORMAT:
+            raise UserError(f"{path} has format {saved['format']}, newer than this code's {FORMAT}. Update wrenlm.")
+        if saved.keys() >= {"step", "model", "settings", "tokenizer"}:
+            return saved
+    raise DamagedCheckpoint(f"{path} is damaged, or is not a wrenlm checkpoint")
+
+
+def open_checkpoint(name: str) -> Checkpoint:
+    """A .pt file; a run folder's best.pt, else its latest.pt; or a Hugging Face model's folder or name."""
+    path = Path(name).expanduser()
+    files = [path] if path.is_file() else [f for f in (path / "best.pt", path / "latest.pt") if f.is_file()]
+    for file in files:
+        try:
+            return read_checkpoint(file)
+        except DamagedCheckpoint as error:
+            if file == files[-1]:
+                raise
+            note(f"{error}; using {files[-1]}")
+    looks_local = path.exists() or path.suffix == ".pt" or name.count("/") > 1 or path.parts[0] in ("out", "/")
+    if (path / "config.json").is_file() or name.startswith("hf:") or not (looks_local or "/" in name and path.parent.exists()):
+        from parts.hf_import import import_model
+
+        return import_model(name.removeprefix("hf:"))
+    raise UserError(f"there is no checkpoint at {name}. Train one with train.py, or name a run folder or a .pt file.")
+
+
+def load_model(name: str, device: torch.device | str = "cpu") -> tuple[Transformer, Tokenizer]:
+    saved = open_checkpoint(name)
+    return build_model(saved["settings"], saved["model"]).to(device).eval(), load_tokenizer(**saved["tokenizer"])

@@ -1,0 +1,107 @@
+"""What `auto` means on this hardware: device, precision and compiling; and the device's limits."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from parts.errors import UserError, note
+
+# Dense 16-bit TFLOP/s by part of the device's name. The first match counts.
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        has_mps = torch.backends.mps.is_available() and os.environ.get("WORLD_SIZE", "1") == "1"
+        name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+    kind, _, index = name.partition(":")
+    if kind not in ("cpu", "cuda", "mps") or not (index or "0").isdigit():
+        raise UserError(f"device must be auto, cpu, mps, cuda or cuda:N, not {name!r}.")
+    if kind == "cpu":
+        _reuse_freed_memory()
+        return torch.device("cpu")
+    device = torch.device(kind, int(index or 0) + int(os.environ.get("LOCAL_RANK", 0)))
+    if device.index >= (count := getattr(torch, kind).device_count()):
+        raise UserError(f"there is no {device}: torch sees {count} such devices. Use fewer processes, or --device=cpu.")
+    if kind == "cuda":
+        torch.set_float32_matmul_precision("high")  # TF32
+    return device
+
+
+def _reuse_freed_memory() -> None:
+    """glibc hands large freed blocks back to the system, and every step would then fault them in again."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+        mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if device.type == "cuda":
+        native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:  # without these instructions bf16 is many times slower than fp32
+        native_bf16 = device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    if name == "auto":
+        name = "bfloat16" if native_bf16 else "float16" if device.type == "cuda" else "float32"
+    elif name == "bfloat16" and not native_bf16:
+        note(f"bfloat16 may be very slow on this {device.type} device; --dtype=auto picks what it runs well")
+    return getattr(torch, name)
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(device.type, None if dtype == torch.float32 else dtype, enabled=dtype != torch.float32)
+
+
+def seed_dropout(device: torch.device, *keys: int) -> None:
+    """Seeded afresh for each step, dropout has no state to save, and nothing between steps can disturb it."""
+    seed = hash(keys) % 2**32
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        getattr(torch, device.type).manual_seed(seed)
+
+
+def worth_compiling(device: torch.device, flops_per_process: float) -> bool:
+    """Compiling takes about a minute, which a run of a quarter of an hour (a few minutes on a GPU) earns back."""
+    return flops_per_process > {"cpu": 3e14, "cuda": 5e15}.get(device.type, float("inf"))
+
+
+def compile_or_fall_back(model: nn.Module, rehearse: Callable[[nn.Module], None], insist: bool) -> nn.Module:
+    """torch.compile fails at the first call, not when it wraps, so `rehearse` makes that call here."""
+    try:
+        compiled: Any = torch.compile(model, dynamic=False)
+        rehearse(compiled)
+        return compiled
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        problem = f"torch.compile failed ({(str(error).strip() or repr(error)).splitlines()[0]})"
+        if insist:
+            raise UserError(f"{problem}. Install what it lacks, or pass --compile=False.") from None
+        note(f"{problem}; going on without it")
+        return model
+
+
+def flops_per_token(model: nn.Module, cfg: Any) -> int:
+    """Of a forward and backward pass, if every matrix is used once and attention is counted as dense."""
+    weights = sum(layer.weight.numel() for layer in model.modules() if isinstance(layer, nn.Linear))
+    return 6 * weights + 12 * cfg.n_layer * cfg.n_embd * min(cfg.window or cfg.block_size, cfg.block_size)
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" and dtype != torch.float32 else ""
+    return next((1e12 * peak for part, peak in _PEAK_TFLOPS.items() if f"{part} " in f"{name} ".replace("-", " ")), None)
+
+
+def peak_memory(device: torch.device) -> int | None:
+    """In bytes: tensors on a GPU, the whole process elsewhere."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

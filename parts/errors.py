@@ -1,0 +1,68 @@
+"""Messages for people: notes on standard error, and mistakes reported without a traceback."""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from difflib import get_close_matches
+from types import ModuleType
+from typing import Any, NoReturn
+
+
+class UserError(Exception):
+    """Something the user can put right. The message gives the cause and the way out."""
+
+
+def note(message: str) -> None:
+    """Tell the user something, once however many processes there are."""
+    if os.environ.get("RANK", "0") == "0":
+        print(message, file=sys.stderr, flush=True)
+
+
+def suggest(word: str, known: Any) -> str:
+    return "".join(f" Did you mean {match}?" for match in get_close_matches(word, list(known), n=1))
+
+
+def import_extra(module: str, purpose: str, package: str = "") -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = package or module.split(".")[0]
+        raise UserError(f"{purpose} needs {package} ({error}). Install it with: pip install {package}") from None
+
+
+def _explain(error: Exception) -> str | None:
+    """The message for an error that is no bug of the program's."""
+    if isinstance(error, UserError | OSError):
+        return str(error)
+    if isinstance(error, MemoryError) or any(s in str(error) for s in ("out of memory", "can't allocate memory")):
+        return (
+            "out of memory. In training, lower --batch_size and raise --gradient_accumulation_steps by the same "
+            "factor (the result stays the same), or try --activation_checkpointing or a smaller --block_size. "
+            "Elsewhere, lower --batch_size or --num_samples."
+        )
+    return None
+
+
+def run_script(main: Callable[[], None], should_print: Callable[[bool], bool] = lambda known: True) -> NoReturn:
+    """Run a script's `main` and exit. `should_print` lets one process speak for many."""
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    status = 0
+    try:
+        main()
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:  # as in `sample.py | head`
+        os._exit(141)
+    except Exception as error:
+        message, status = _explain(error), 1
+        if should_print(message is not None):
+            if message is None:
+                raise
+            print(f"error: {message}", file=sys.stderr, flush=True)
+    if "datasets" in sys.modules:  # a Parquet stream left early can hang or abort the interpreter's shutdown
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)

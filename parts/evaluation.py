@@ -1,0 +1,74 @@
+"""Scoring a model on fixed windows: loss, accuracy and bits per byte, as means over tokens."""
+
+import math
+
+import numpy as np
+import torch
+
+from model import IGNORE, Transformer
+from parts.batches import Batch, Data
+from parts.processes import World
+from parts.shards import Tokens
+
+
+class Interrupted(Exception):
+    pass
+
+
+@torch.no_grad()
+def score_tokens(
+    model: Transformer, tokens: Tokens, most_windows: int, batch_size: int, world: World, stop: object = False
+) -> np.ndarray:
+    """Summed loss, correct guesses and targets over windows that never overlap: all, or that many evenly spread."""
+    length = model.config.block_size
+    available = math.ceil(tokens.targets / length)
+    count = min(available, most_windows or available)
+    starts = np.arange(count) * available // max(1, count) * length
+    scores = [torch.zeros(3, device=world.device)]
+    for first in range(0, count, batch_size * world.size):
+        if world.any(bool(stop)):
+            raise Interrupted
+        if len(mine := starts[first : first + batch_size * world.size][world.rank :: world.size]):
+            batch = Batch.of(tokens.read(mine, length + 1), np.zeros_like(mine)).to(world.device)
+            output, targets = model(batch.tokens, batch.targets), (batch.targets != IGNORE).sum()
+            scores.append(torch.stack([output.loss * targets, (output.accuracy * targets).round(), targets]))
+    return np.sum(world.gather(torch.stack(scores).cpu().double().sum(0).tolist()), axis=0)
+
+
+def evaluate(model: Transformer, data: Data, rows: int, stop: object) -> dict[str, float]:
+    """Both splits' metrics, overall and for each source; or none, if asked to `stop` on the way.
+
+    The overall figures weigh each source by its share of the run.
+    """
+    metrics, windows = {}, math.ceil(rows / len(data.sources))
+    model.eval()
+    try:
+        for split in ("val", "train"):
+            totals = np.zeros(4)
+            for source, share in zip(data.sources, data.mixture.overall_shares(), strict=True):
+                tokens = getattr(source, split)
+                most = windows if split == "val" else windows or math.ceil(source.val.targets / data.cfg.block_size) or 1
+                loss, correct, count = score_tokens(model, tokens, most, data.cfg.batch_size, data.world, stop)
+                if count:
+                    totals += (share or 1e-12) * np.array([loss / count, correct / count, source.bytes[split] / tokens.targets, 1])
+                    if split == "val" and len(data.sources) > 1:
+                        metrics[f"val_loss/{source.name}"] = float(loss / count)
+            loss, accuracy, bytes_per_token, _ = (totals / totals[3]).tolist()
+            bits = loss / math.log(2) / bytes_per_token
+            metrics |= {f"{split}_loss": loss, f"{split}_accuracy": accuracy, f"{split}_bits_per_byte": bits}
+    except Interrupted:
+        return {}
+    finally:
+        model.train()
+    return metrics
+
+
+def is_healthy(model: Transformer, batch: Batch, autocast: torch.autocast) -> bool:
+    """Whether these weights give a finite loss and finite gradients, in a plain pass without side effects."""
+    model.eval()
+    with autocast:
+        objective = model(*batch).objective
+    model.train()
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    gradients = [g for g in torch.autograd.grad(objective, weights, allow_unused=True) if g is not None]
+    return bool(torch.nn.utils.get_total_norm([objective.detach(), *weights, *gradients]).isfinite())

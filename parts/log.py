@@ -1,0 +1,109 @@
+"""Reporting a run: metrics.jsonl, a bar on a terminal or plain lines in a log, and the trackers asked for."""
+
+import json
+import math
+import sys
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from model import Transformer
+from parts.devices import flops_per_token, peak_flops, peak_memory
+from parts.errors import UserError
+from parts.run import Run
+
+_STEP_FORMATS = {
+    "loss": "loss {:.4f}",
+    "accuracy": "acc {:.3f}",
+    "lr": "lr {:.2e}",
+    "grad_norm": "grad {:.2f}",
+    "tokens": "{:,} tokens",
+    "tokens_per_s": "{:,.0f} tokens/s",
+    "mfu": "MFU {:.1%}",
+    "seconds": "{:.0f} s",
+    "peak_memory_gb": "{:.2f} GB",
+}
+
+
+class Log:
+    """Every rank may call it; only rank 0 writes."""
+
+    def __init__(self, run: Run, model: Transformer, dtype: torch.dtype) -> None:
+        self.run = run
+        peak = None if run.cfg.variants else peak_flops(run.world.device, dtype)  # a variant's FLOPs are not counted
+        self.peak_tokens_per_s = peak and peak * run.world.size / flops_per_token(model, run.cfg)
+        self.timed_tokens, self.timed_seconds = 0.0, 0.0
+        self.writes = run.world.rank == 0
+        shown = self.writes and sys.stderr.isatty()
+        self.bar = tqdm(total=run.cfg.max_iters, initial=run.progress.step, unit="step", dynamic_ncols=True) if shown else None
+        self.trackers = None
+        if self.writes and (run.cfg.tensorboard_log or run.cfg.wandb_log):
+            from parts.trackers import Trackers
+
+            self.trackers = Trackers(run.folder.path, run.settings, run.progress.step)
+
+    def step(self, measured: dict[str, float], seconds: float) -> dict[str, Any]:
+        """The record of the step just taken. Its speed is the mean since the last line, of training time alone."""
+        run, progress = self.run, self.run.progress
+        self.timed_tokens, self.timed_seconds = self.timed_tokens + measured["tokens"], self.timed_seconds + seconds
+        speed, memory = self.timed_tokens / self.timed_seconds, peak_memory(run.world.device)
+        record = {"step": progress.step, **measured, "tokens": progress.tokens, "tokens_per_s": speed}
+        record |= {"seconds": progress.seconds, "skipped": progress.skipped}
+        record |= {"peak_memory_gb": memory / 1e9} if memory else {}
+        record |= {"mfu": speed / self.peak_tokens_per_s} if self.peak_tokens_per_s else {}
+        record |= {"stage": run.data.mixture.stage(progress.step - 1)} if run.cfg.curriculum else {}
+        if self.bar is not None:
+            self.bar.update()
+        return record
+
+    def write(self, record: dict[str, Any]) -> None:
+        self.timed_tokens = self.timed_seconds = 0.0
+        if not self.writes:
+            return
+        record = {"step": self.run.progress.step} | record
+        path = self.run.folder.path / "metrics.jsonl"
+        try:
+            with open(path, "a") as file:  # JSON has no NaN
+                file.write(json.dumps({k: v if math.isfinite(v) else None for k, v in record.items()}) + "\n")
+        except OSError as error:
+            raise UserError(f"cannot write {path}: {error.strerror}. Put that right and run the same command.") from None
+        figures = [form.format(record[key]) for key, form in _STEP_FORMATS.items() if key in record]
+        scores = [f"{key} {value:.4f}" for key, value in record.items() if key.startswith(("val_", "train_"))]
+        unlisted = (*_STEP_FORMATS, "step", "val_", "train_")
+        figures += [f"{k} {v:.4g}" for k, v in record.items() if not k.startswith(unlisted) and "/" not in k and (v or k != "skipped")]
+        if self.bar is not None:
+            self.bar.set_postfix_str(", ".join(figures[:2] + figures[5:6]), refresh=False)
+        if figures and (self.bar is None or scores):
+            self.say(f"step {record['step']}/{self.run.cfg.max_iters} | " + " | ".join(figures))
+        if scores:
+            self.say(f"step {record['step']} evaluated | " + " | ".join(scores))
+        if self.trackers:
+            self.trackers.write(record)
+
+    def sample(self, model: Transformer) -> None:
+        if self.writes:
+            from parts.generation import Generator
+
+            generator = Generator(model.eval(), self.run.data.tokenizer, seed=self.run.progress.step)
+            self.say("sample: " + "".join(texts[0] for texts in generator.stream(self.run.cfg.sample_tokens)))
+            model.train()
+
+    def conclude(self, finished: bool) -> None:
+        cfg, progress = self.run.cfg, self.run.progress
+        how = "finished" if progress.step >= cfg.max_iters else "out of patience, so stopped early"
+        self.say(f"{how if finished else 'stopped'} at step {progress.step}, saved in {cfg.out_dir}")
+        if not finished:
+            self.say("run the same command to continue" + " (without --stop_after)" * bool(cfg.stop_after))
+        if progress.best_step >= 0:
+            self.say(f"best val_loss {progress.best_loss:.4f}, at step {progress.best_step}")
+
+    def say(self, message: str) -> None:
+        if self.writes:
+            print(message, flush=True) if self.bar is None else self.bar.write(message)
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+        if self.trackers:
+            self.trackers.close()

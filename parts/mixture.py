@@ -1,0 +1,57 @@
+"""Which source each training row comes from: weights, and the stages of a curriculum."""
+
+import math
+from fractions import Fraction
+from typing import Any
+
+from parts.errors import UserError
+from parts.shards import Source
+
+
+class Mixture:
+    """Shares out the rows of a run. How many of the first n rows a source gets is arithmetic, not state."""
+
+    def __init__(self, sources: list[Source], sizes: list[int], cfg: Any, total_steps: int) -> None:
+        self.sources, self.sizes = sources, sizes
+        weights = cfg.dataset if isinstance(cfg.dataset, dict) else {cfg.dataset: 1}
+        try:
+            stages = [(float(end), dict(weights)) for end, weights in cfg.curriculum or [(1, weights)]]
+        except (TypeError, ValueError):
+            stages = []
+        self.ends = [end for end, _ in stages]
+        if not stages or self.ends != sorted(set(self.ends)) or self.ends[0] <= 0 or self.ends[-1] != 1:
+            raise UserError("curriculum must be a list of (end, {source: weight}), with ends that rise to exactly 1.")
+        self.shares = [self._shares(weights) for _, weights in stages]
+        self.first_steps = [0, *(round(end * total_steps) for end in self.ends[:-1])]
+        self.rows_per_step = cfg.batch_size * cfg.gradient_accumulation_steps
+
+    def _shares(self, weights: dict[str, Any]) -> list[Fraction]:
+        shares = [Fraction(0)] * len(self.sources)
+        for key, weight in weights.items():
+            if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
+                raise UserError(f"the weight of {key} is {weight!r}. Weights are numbers, and not negative.")
+            members = [i for i, s in enumerate(self.sources) if key in (s.name, s.dataset, s.domain)]
+            if not members:
+                raise UserError(f"there is no source {key}. There are: {', '.join(s.name for s in self.sources)}")
+            for i in members:  # a whole dataset's weight goes to its domains by size
+                shares[i] += Fraction(str(weight)) * self.sizes[i] / (sum(self.sizes[j] for j in members) or 1)
+        if not any(shares):
+            raise UserError(f"the weights {weights} are all zero. Give at least one source a weight above zero.")
+        return [share / sum(shares) for share in shares]
+
+    def stage(self, step: int) -> int:
+        return sum(step >= first for first in self.first_steps) - 1
+
+    def rows_before(self, step: int) -> list[int]:
+        """How many rows each source has given before `step`."""
+        counts = [0] * len(self.sources)
+        for first, end, shares in zip(self.first_steps, [*self.first_steps[1:], step], self.shares, strict=True):
+            rows, share_left = max(0, min(step, end) - first) * self.rows_per_step, Fraction(1)
+            for i, share in enumerate(shares):  # each takes its part of what is left, so no count ever falls
+                taken = math.floor(rows * share / share_left + Fraction(1, 2)) if share else 0
+                counts[i], rows, share_left = counts[i] + taken, rows - taken, share_left - share
+        return counts
+
+    def overall_shares(self) -> list[float]:
+        lengths = [end - start for start, end in zip([0, *self.ends], self.ends, strict=False)]
+        return [sum(n * share for n, share in zip(lengths, column, strict=True)) for column in zip(*self.shares, strict=True)]

@@ -1,0 +1,265 @@
+"""Train a language model on prepared text. Running the same command again continues the run.
+
+    python train.py --dataset=mine --out_dir=out/mine
+    torchrun --nproc_per_node=8 train.py config/42M.py
+"""
+
+import math
+import time
+from collections import defaultdict
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.amp import GradScaler
+from torch.nn.parallel import DistributedDataParallel
+
+from model import AUTO, IGNORE, ModelConfig, Transformer
+from parts import devices
+from parts.assembly import build_model
+from parts.batches import Batch
+from parts.errors import UserError, note, run_script
+from parts.evaluation import evaluate, is_healthy
+from parts.log import Log
+from parts.processes import StopRequest, World, first_to_fail
+from parts.run import Run
+
+
+@dataclass
+class Settings(ModelConfig):  # the model's own settings are at the top of model.py
+    variants: str | list = ""  # ideas from variants/ to switch on, separated by commas
+    # Data
+    dataset: str | dict = "stdlib"  # a name under data/, a path or hf:OWNER/NAME; or several, mapped to weights
+    curriculum: list = field(default_factory=list)  # stages, each (end as a fraction of the run, {source: weight})
+    tokenizer: str = ""  # only for hf: streams: a .model file, a dataset, a run or a Hugging Face name
+    stride: int = 0  # tokens between the starts of training windows; 0 is block_size, less overlaps them
+    batch_size: int = 16  # rows in one forward pass
+    gradient_accumulation_steps: int = 1  # forward passes in one update, counted over all processes
+    seed: int = 1337  # of the starting weights, the order of the data and dropout
+    # Schedule
+    max_iters: int = 2000  # updates in the run
+    epochs: float = 0.0  # if above 0, passes over the training data, in place of max_iters
+    learning_rate: float = 1e-3  # at its peak
+    min_lr: float = AUTO  # where the decay ends; follows learning_rate (a tenth of it)
+    schedule: Literal["cosine", "wsd", "constant"] = "cosine"  # after warmup; wsd holds the peak, then falls linearly
+    warmup_iters: int = 100  # updates of linear rise to the peak
+    lr_decay_iters: int = AUTO  # the update at which min_lr is reached; follows max_iters
+    decay_fraction: float = 0.4  # the share of lr_decay_iters that wsd spends falling
+    # Optimizer
+    optimizer: str = "adamw"  # adamw, muon, or the name of a class in torch.optim
+    optimizer_args: dict = field(default_factory=dict)  # further arguments for a torch.optim class
+    beta1: float = 0.9  # AdamW's memory of the gradient
+    beta2: float = 0.95  # AdamW's memory of its square
+    weight_decay: float = 0.1  # on matrices; never on norms, gates or biases
+    muon_lr: float = AUTO  # Muon's peak rate for the hidden matrices; follows learning_rate (ten times it)
+    muon_momentum: float = 0.95  # Muon's memory of the gradient
+    grad_clip: float = 1.0  # the largest global gradient norm; 0 does not clip
+    max_skipped: int = 10  # give up after this many non-finite steps in a row
+    # Evaluation and logging
+    eval_interval: int = 250  # steps between evaluations, each followed by a save; 0 is at the end only
+    eval_iters: int = 20  # batches of each split in an evaluation; 0 is the whole validation split
+    patience: int = 0  # stop after this many evaluations without a new best; 0 never does
+    log_interval: int = 10  # steps between lines of the log
+    sample_tokens: int = 0  # print a sample of this length at each evaluation
+    tensorboard_log: bool = False  # also log to out_dir/tensorboard
+    wandb_log: bool = False  # also log to Weights & Biases
+    wandb_project: str = "wrenlm"  # its project
+    wandb_run_name: str = ""  # its name for the run; out_dir's by default
+    # Starting, saving and stopping
+    out_dir: str = "out/stdlib"  # where checkpoints and metrics go
+    init_from: str = "scratch"  # or a model to fine-tune: a run, a .pt file, or a Hugging Face name or folder
+    resume: bool = False  # continue although settings changed; those not given come from the checkpoint
+    overwrite: bool = False  # discard the run in out_dir
+    save_interval: int = 0  # steps between further saves of latest.pt
+    keep_last: int = 0  # also keep this many of the latest saves, as recent_STEP.pt
+    snapshot_interval: int = 0  # steps between saves that are kept for good, as snapshot_STEP.pt
+    stop_after: int = 0  # save and leave at this step, with the schedule unchanged
+    max_minutes: float = 0.0  # save and leave after this long
+    dry_run: bool = False  # time a few steps, project the run's duration, and write nothing
+    # Hardware
+    device: str = "auto"  # cpu, mps, cuda or cuda:N
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of the matmuls; weights stay float32
+    compile: bool | Literal["auto"] = "auto"  # torch.compile; auto if the run is long enough to repay it
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.min_lr = self.learning_rate / 10 if self.min_lr is AUTO else self.min_lr
+        self.lr_decay_iters = self.max_iters if self.lr_decay_iters is AUTO else self.lr_decay_iters
+        self.muon_lr = self.learning_rate * 10 if self.muon_lr is AUTO else self.muon_lr
+        for name in ("batch_size", "gradient_accumulation_steps", "learning_rate", "max_skipped"):
+            if getattr(self, name) <= 0:
+                raise ValueError(f"{name} must be above 0")
+        if max(self.beta1, self.beta2, self.muon_momentum) >= 1 or self.decay_fraction > 1:
+            raise ValueError("beta1, beta2 and muon_momentum must be below 1, and decay_fraction at most 1")
+
+
+def learning_rate_at(step: int, cfg: Settings) -> float:
+    """The rate of the update that follows `step` earlier ones."""
+    if step < cfg.warmup_iters:
+        return cfg.learning_rate * (step + 1) / cfg.warmup_iters
+    if cfg.schedule == "constant":
+        return cfg.learning_rate
+    start = max(cfg.warmup_iters, cfg.lr_decay_iters * (1 - cfg.decay_fraction) if cfg.schedule == "wsd" else 0)
+    done = min(1, max(0, step - start) / max(1, cfg.lr_decay_iters - start))
+    height = 1 - done if cfg.schedule == "wsd" else (1 + math.cos(math.pi * done)) / 2
+    return cfg.min_lr + height * (cfg.learning_rate - cfg.min_lr)
+
+
+def _build_optimizer(model: Transformer, cfg: Settings) -> Any:
+    groups = [
+        {"params": [p for p in model.parameters() if p.dim() >= 2], "weight_decay": cfg.weight_decay},
+        {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0.0},
+    ]
+    if cfg.optimizer.lower() == "adamw":
+        return torch.optim.AdamW(groups, cfg.learning_rate, (cfg.beta1, cfg.beta2), **{"fused": True} | cfg.optimizer_args)
+    from parts.optimizers import build_other_optimizer
+
+    return build_other_optimizer(model, groups, cfg)
+
+
+def _accumulate(net: Any, batches: list[Batch], autocast: Any, scaler: GradScaler, world: World) -> dict[str, Any]:
+    """Gradients of the step's mean objective. Returns this process's part of each mean, still on the device."""
+    counts = torch.stack([(batch.targets != IGNORE).sum() for batch in batches])
+    shares = counts / world.sum(counts.sum()).clamp(min=1)
+    parts: dict[str, Any] = defaultdict(float)
+    for batch, share in zip(batches, shares, strict=True):
+        # Gradients cross between processes once a step, with the last micro-batch.
+        with net.no_sync() if world.size > 1 and batch is not batches[-1] else nullcontext():
+            with autocast:
+                output = net(*batch)
+            scaler.scale(output.objective * share * world.size).backward()  # DDP divides by world.size
+        for name, value in {"loss": output.loss, "accuracy": output.accuracy, **output.terms}.items():
+            parts[name] += value.detach() * share
+    return parts | {"tokens": counts.sum()}
+
+
+def _wrap(model: Transformer, run: Run, autocast: Any) -> nn.Module:
+    """The model as the training step calls it: under DDP, and compiled."""
+    cfg, world, data = run.cfg, run.world, run.data
+    net: Any = model
+    if world.size > 1:
+        net = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
+        # DDP regroups gradients after its first pass. With that pass behind it, a resumed run rounds as any other.
+        _accumulate(net, [data.example(1)], autocast, GradScaler(enabled=False), world)
+
+    def rehearse(compiled: Any) -> None:
+        rows = len(range(world.rank, data.rows_per_step, world.size))
+        for size in {min(rows, cfg.batch_size), rows % cfg.batch_size} - {0}:
+            with net.no_sync() if world.size > 1 else nullcontext():
+                with autocast:
+                    objective = compiled(*data.example(size)).objective
+                objective.backward()
+
+    flops = devices.flops_per_token(model, cfg) * cfg.max_iters * data.rows_per_step * cfg.block_size / world.size
+    wanted = devices.worth_compiling(world.device, flops) if cfg.compile == "auto" else cfg.compile
+    note(f"compile: {'on' if wanted else 'off'}")
+    return devices.compile_or_fall_back(net, rehearse, insist=cfg.compile is True) if wanted else net
+
+
+def main() -> None:
+    run = Run(Settings)
+    cfg: Settings = run.cfg
+    world, data, progress = run.world, run.data, run.progress
+
+    def finished() -> bool:
+        return progress.step >= cfg.max_iters or 0 < cfg.patience <= progress.evaluations_since_best
+
+    def every(interval: int) -> bool:
+        return interval > 0 and progress.step > 0 and progress.step % interval == 0
+
+    def evaluation_due() -> bool:
+        return (every(cfg.eval_interval) or progress.step >= cfg.max_iters) and "val_loss" not in progress.record
+
+    unsaved = not (run.saved and run.saved["fully_saved"])
+    if not (unsaved or evaluation_due() or cfg.dry_run) and (finished() or 0 < cfg.stop_after <= progress.step):
+        note(f"the run in {cfg.out_dir} {'is finished' if finished() else 'already stands'} at step {progress.step}")
+        return world.leave()
+
+    torch.manual_seed(cfg.seed)
+    model = build_model(run.settings, run.origin and run.origin["model"]).to(world.device)
+    optimizer = _build_optimizer(model, cfg)
+    dtype = devices.choose_dtype(cfg.dtype, world.device)
+    autocast = devices.autocast(world.device, dtype)
+    scaler = GradScaler(world.device.type, enabled=dtype == torch.float16)  # keeps small fp16 gradients from vanishing
+    run.describe(model, dtype)
+
+    def healthy() -> bool:
+        return not world.any(not is_healthy(model, data.example(1), autocast))
+
+    if not healthy():
+        raise UserError("the model's loss or gradients are not finite before any training. Try --dtype=float32.")
+    net = _wrap(model, run, autocast)
+    run.begin(optimizer, scaler)
+    stop_request = StopRequest(run.started + 60 * (cfg.max_minutes or math.inf))
+    steps = data.steps(progress.step)
+
+    def update() -> dict[str, float]:
+        """One step: gradients, clipping, the non-finite guard and the optimizer."""
+        batches, lr = next(steps), learning_rate_at(progress.step, cfg)
+        for group in optimizer.param_groups:
+            group["lr"] = lr * group.get("lr_scale", 1.0)
+        while True:
+            devices.seed_dropout(world.device, cfg.seed, progress.step, world.rank)
+            model.zero_grad()
+            parts = _accumulate(net, batches, autocast, scaler, world)
+            scaler.unscale_(optimizer)
+            norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
+            # The step's one wait for the device. Every rank reads the same sums, so all skip and stop together.
+            sums = world.read_sums(parts | {"grad_norm": norm / world.size, "stop": bool(stop_request)})
+            finite = math.isfinite(sums["loss"] + sums["grad_norm"])
+            if finite:
+                optimizer.step()
+            scaler.update()
+            if finite or not math.isfinite(sums["loss"]) or scaler.get_scale() <= 1:
+                return sums | {"lr": lr, "finite": finite}
+            # Otherwise fp16 overflowed, and the scaler has lowered its scale: try the same batches again.
+
+    if cfg.dry_run:
+        from parts.dry_run import project_run
+
+        project_run(run, update, model, autocast)
+        return world.leave()
+
+    stopping, clock = False, time.monotonic() - progress.seconds
+    with closing(Log(run, model, dtype)) as log:
+        while True:
+            # First whatever is due at this step: evaluation, the log and saving.
+            scores = {}
+            if evaluation_due():
+                with autocast:
+                    scores = evaluate(model, data, progress.eval_rows, stop_request)
+                progress.record |= scores
+                stopping |= not scores
+            if every(cfg.log_interval) or "val_loss" in progress.record or progress.skipped_in_a_row:
+                log.write(progress.record)
+            stopping |= finished() or 0 < cfg.stop_after <= progress.step
+            if scores or (unsaved and (stopping or every(cfg.save_interval) or every(cfg.snapshot_interval))):
+                if healthy():  # broken weights never replace a checkpoint
+                    progress.count_evaluation(scores["val_loss"]) if scores else None
+                    progress.seconds = time.monotonic() - clock
+                    run.save(model, optimizer, scaler)
+                    log.sample(model) if scores and cfg.sample_tokens else None
+                elif stopping:
+                    raise run.divergence()
+            if stopping or finished():
+                break
+
+            # Then the next step.
+            began = time.monotonic()
+            measured = update()
+            stopping, finite, unsaved = measured.pop("stop") > 0, measured.pop("finite"), True
+            progress.count_step(int(measured["tokens"]), bool(finite), time.monotonic() - clock)
+            progress.record = log.step(measured, time.monotonic() - began)
+            if not finite:
+                log.say(f"step {progress.step} skipped: its loss or gradients are not finite")
+            if progress.skipped_in_a_row >= cfg.max_skipped:
+                log.write(progress.record)
+                raise run.divergence()
+        log.conclude(finished() and not evaluation_due())
+    world.leave()
+
+
+if __name__ == "__main__":
+    run_script(main, first_to_fail)
