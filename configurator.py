@@ -24,12 +24,12 @@ class _Typed(str):
     """Text from the command line, which the setting's type decides how to read."""
 
 
-def configure(schema: type[_Settings]) -> _Settings:
-    """The settings that this process's command line asks for."""
-    return build(schema, read_arguments(schema))
+def configure(schema: type[_Settings], positional: str = "") -> _Settings:
+    """The settings that this process's command line asks for. Bare arguments may go to a `positional` list."""
+    return build(schema, read_arguments(schema, positional=positional))
 
 
-def read_arguments(schema: type, *more_help: type) -> dict[str, Any]:
+def read_arguments(schema: type, *more_help: type, positional: str = "") -> dict[str, Any]:
     """The keys that the command line and its config files give, in the order given, as yet unchecked."""
     arguments = sys.argv[1:]
     if "--help" in arguments or "-h" in arguments:
@@ -46,7 +46,9 @@ def read_arguments(schema: type, *more_help: type) -> dict[str, Any]:
             if not equals and arguments and not arguments[0].startswith("--"):
                 equals = "=" if key not in switches or arguments[0].lower() in (*_BOOLEANS, "auto") else ""
                 text = arguments.pop(0) if equals else ""
-            update = {key: _Typed(text) if equals else True}
+            update: dict[str, Any] = {key: _Typed(text) if equals else True}
+        elif positional and not argument.endswith(".py"):
+            update = {positional: [*given.get(positional, []), argument]}
         else:
             update = _read_file(argument)
         given = {key: value for key, value in given.items() if key not in update} | update

@@ -113,22 +113,27 @@ class Rotary(nn.Module):
 
 def attend(q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float) -> Tensor:
     """Causal attention of q (B, H, T, D), the last T positions, over k and v (B, KV heads, all positions, D)."""
-    past, window = k.size(2) - q.size(2), window or k.size(2)
-    if q.size(2) == 1 or (past == 0 and window >= k.size(2)):
-        if window < k.size(2):
-            k, v = k[:, :, -window:], v[:, :, -window:]
-        return F.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=q.size(2) > 1, enable_gqa=True)
+    past, window = k.size(2) - q.size(2), min(window or k.size(2), k.size(2))
+    if q.size(2) == 1:
+        return F.scaled_dot_product_attention(q, k[:, :, -window:], v[:, :, -window:], None, dropout, enable_gqa=True)
+    by_hand = q.is_cpu and q.dtype == torch.bfloat16 and window <= 1024  # there, 3 to 6 times faster than SDPA
+    if past == 0 and window == k.size(2) and not by_hand:
+        return F.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=True, enable_gqa=True)
 
     # is_causal knows neither a cache nor a window, so these need a mask, and masked GPU kernels need equal heads.
-    # Each run of queries is given only the keys it can reach, which makes the cost linear in T.
-    k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
+    # Each run of queries is given only the keys it can reach, which makes a window's cost linear in T.
+    k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) if x.size(1) < q.size(1) else x for x in (k, v))
     position = torch.arange(k.size(2), device=q.device)
     outputs = []
     for queries in q.split(256, dim=2):
         keys = slice(max(0, past - window + 1), past + queries.size(2))
         distance = position[past : keys.stop, None] - position[keys]
-        visible = (distance >= 0) & (distance < window)
-        outputs.append(F.scaled_dot_product_attention(queries, k[:, :, keys], v[:, :, keys], visible, dropout))
+        mask = torch.where((distance >= 0) & (distance < window), 0.0, -math.inf).to(q.dtype)
+        if by_hand:
+            weights = (queries * q.size(3) ** -0.5 @ k[:, :, keys].mT).add_(mask).softmax(-1)
+            outputs.append(F.dropout(weights, dropout) @ v[:, :, keys])
+        else:
+            outputs.append(F.scaled_dot_product_attention(queries, k[:, :, keys], v[:, :, keys], mask, dropout))
         past = keys.stop
     return torch.cat(outputs, dim=2)
 

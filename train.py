@@ -34,6 +34,7 @@ class Settings(ModelConfig):  # the model's own settings are at the top of model
     dataset: str | dict = "stdlib"  # a name under data/, a path or hf:OWNER/NAME; or several, mapped to weights
     curriculum: list = field(default_factory=list)  # stages, each (end as a fraction of the run, {source: weight})
     tokenizer: str = ""  # only for hf: streams: a .model file, a dataset, a run or a Hugging Face name
+    text_field: str = ""  # only for hf: streams: the field that holds the text; found if not given
     stride: int = 0  # tokens between the starts of training windows; 0 is block_size, less overlaps them
     batch_size: int = 16  # rows in one forward pass
     gradient_accumulation_steps: int = 1  # forward passes in one update, counted over all processes
@@ -219,7 +220,7 @@ def main() -> None:
     if cfg.dry_run:
         from parts.dry_run import project_run
 
-        project_run(run, update, model, autocast)
+        project_run(run, update)
         return world.leave()
 
     stopping, clock = False, time.monotonic() - progress.seconds

@@ -19,7 +19,7 @@ def variant_names(setting: Any) -> list[str]:
     return sorted({str(name).strip() for name in names} - {""})
 
 
-def _import_variants(setting: Any) -> list[ModuleType]:
+def import_variants(setting: Any) -> list[ModuleType]:
     names, known = variant_names(setting), all_variants()
     for name in set(names) - set(known):
         raise UserError(f"there is no variant {name}.{suggest(name, known)} variants/ has: {', '.join(known)}")
@@ -33,7 +33,7 @@ def _import_variants(setting: Any) -> list[ModuleType]:
 
 def with_variant_settings(schema: type, variants: Any, given: Any = ()) -> type:
     """`schema` and the variants' settings as one dataclass. A `given` key of a variant that is off is an error."""
-    extras = [module.Settings for module in _import_variants(variants) if hasattr(module, "Settings")]
+    extras = [module.Settings for module in import_variants(variants) if hasattr(module, "Settings")]
     combined = make_dataclass(schema.__name__, [], bases=(*extras, schema)) if extras else schema
     for key in set(given) - {entry.name for entry in fields(combined)}:
         for name in all_variants():
@@ -51,10 +51,13 @@ def shape_keys(variants: Any) -> set[str]:
 def build_model(settings: dict[str, Any], weights: dict[str, Any] | None = None) -> Transformer:
     variants = settings.get("variants", "")
     schema = with_variant_settings(ModelConfig, variants)
-    config = schema(**{entry.name: settings[entry.name] for entry in fields(schema) if entry.name in settings})
-    model = Transformer(config)
-    for module in _import_variants(variants):
-        module.apply(model, config)
+    try:
+        config = schema(**{entry.name: settings[entry.name] for entry in fields(schema) if entry.name in settings})
+        model = Transformer(config)
+        for module in import_variants(variants):
+            module.apply(model, config)
+    except ValueError as error:
+        raise UserError(str(error)) from None
     if weights is not None:
         try:
             model.load_state_dict(weights)

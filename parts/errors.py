@@ -1,5 +1,6 @@
 """Messages for people: notes on standard error, and mistakes reported without a traceback."""
 
+import gc
 import importlib
 import os
 import sys
@@ -65,4 +66,5 @@ def run_script(main: Callable[[], None], should_print: Callable[[bool], bool] = 
     if "datasets" in sys.modules:  # a Parquet stream left early can hang or abort the interpreter's shutdown
         sys.stdout.flush()
         os._exit(status)
+    gc.freeze()  # spares the shutdown a sweep of all that torch imported
     sys.exit(status)

@@ -59,16 +59,21 @@ class Reader:
         """From the start, or from the chunk with this bookmark: (file, documents before it, chunks before it)."""
         first_file, first_document, first_chunk = bookmark or (0, 0, 0)
         self.skipped = Counter(self.skipped_files)
-        for file in range(first_file, self.hub.file_count if self.hub else len(self.files)):
-            for number, (pieces, domain) in enumerate(islice(self._documents(file), first_document, None), first_document):
-                count = 0
-                for count, text in enumerate(cut_document(pieces or ()), 1):
-                    if count > first_chunk:
-                        yield Chunk(text, count == 1, domain, (file, number, count - 1))
-                if not count and pieces is not None:
-                    self.skipped["blank documents"] += 1
-                first_chunk = 0
-            first_document = 0
+        yield from islice(self.chunks_of_file(first_file, first_document), first_chunk, None)
+        for file in range(first_file + 1, self.file_count):
+            yield from self.chunks_of_file(file)
+
+    @property
+    def file_count(self) -> int:
+        return self.hub.file_count if self.hub else len(self.files)
+
+    def chunks_of_file(self, file: int, first_document: int = 0) -> Iterator[Chunk]:
+        for number, (pieces, domain) in islice(enumerate(self._documents(file)), first_document, None):
+            index = -1
+            for index, text in enumerate(cut_document(pieces or ())):
+                yield Chunk(text, index == 0, domain, (file, number, index))
+            if index < 0 and pieces is not None:
+                self.skipped["blank documents"] += 1
 
     def _documents(self, file: int) -> Iterator[tuple[Iterable[str] | None, str]]:
         if self.hub:

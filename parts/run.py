@@ -146,8 +146,10 @@ class Run:
     def describe(self, model: nn.Module, dtype: Any) -> None:
         cfg, parameters = self.cfg, sum(weight.numel() for weight in model.parameters())
         note(f"device: {self.world.device}, dtype: {str(dtype).removeprefix('torch.')}, processes: {self.world.size}")
-        note(f"{parameters:,} parameters, {cfg.max_iters:,} steps of {self.data.rows_per_step * cfg.block_size:,} tokens")
-        note("\n".join(self.data.describe()))
+        tokens = self.data.rows_per_step * cfg.block_size
+        self.summary = [f"{parameters:,} parameters, {cfg.max_iters:,} steps of {tokens:,} tokens", *self.data.describe()]
+        if not cfg.dry_run:  # where it is the result, and goes to standard output
+            note("\n".join(self.summary))
         if cfg.warmup_iters > cfg.max_iters:
             note(f"warmup_iters ({cfg.warmup_iters}) is above max_iters, so the rate never reaches its peak")
         if self.saved:

@@ -50,7 +50,7 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers whose ids mean the same, whatever else their files hold."""
-        return hashlib.sha256(repr((self.pieces, self.boundary_id, self.dummy_prefix)).encode()).hexdigest()[:32]
+        return hashlib.sha256(repr((self.pieces, self.dummy_prefix)).encode()).hexdigest()[:32]
 
     def state(self) -> dict[str, Any]:
         return {"kind": self.kind, "blob": self.blob}
