@@ -1,6 +1,6 @@
 """Score a model on text or on a prepared dataset. Every token counts once, in windows of the model's context.
 
-    python evaluate.py --ckpt=out/mine --input=FILE --json
+python evaluate.py --ckpt=out/mine --input=FILE --json
 """
 
 import json
@@ -63,7 +63,10 @@ def main() -> None:
     cfg = configure(Settings)
     world = World(devices.choose_device(cfg.device), join=False)
     saved = open_checkpoint(cfg.ckpt)
-    model, tokenizer = build_model(saved["settings"], saved["model"]).to(world.device), load_tokenizer(**saved["tokenizer"])
+    model, tokenizer = (
+        build_model(saved["settings"], saved["model"]).to(world.device),
+        load_tokenizer(**saved["tokenizer"]),
+    )
     if cfg.int8:
         speed_up_decoding(model, int8=True)
     if isinstance(cfg.input, str) and Path(cfg.input, "meta.json").is_file() and cfg.input and find_dataset(cfg.input):
@@ -73,7 +76,10 @@ def main() -> None:
     if not cfg.input and any(not name or name.startswith("hf:") for name in names):
         raise UserError("say what to score: text with --input, or a prepared dataset with --dataset.")
 
-    with tempfile.TemporaryDirectory() as folder, devices.autocast(world.device, devices.choose_dtype(cfg.dtype, world.device)):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        devices.autocast(world.device, devices.choose_dtype(cfg.dtype, world.device)),
+    ):
         if cfg.input:
             texts = [_tokenize(cfg, tokenizer, Path(folder, "tokens.bin"))]
         else:
@@ -91,7 +97,9 @@ def main() -> None:
         "tokens": int(count),
         "bytes": size,
     }
-    print(json.dumps(result) if cfg.json else "\n".join(f"{key:14}{round(value, 4):,}" for key, value in result.items()))
+    print(
+        json.dumps(result) if cfg.json else "\n".join(f"{key:14}{round(value, 4):,}" for key, value in result.items())
+    )
 
 
 if __name__ == "__main__":

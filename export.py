@@ -1,6 +1,6 @@
 """Write a model for other tools: Hugging Face transformers, llama.cpp or llama2.c.
 
-    python export.py --ckpt=out/mine --format=hf|gguf|llama2c --out=PATH
+python export.py --ckpt=out/mine --format=hf|gguf|llama2c --out=PATH
 """
 
 import importlib
@@ -69,7 +69,9 @@ def main() -> None:
         moves = {file: out.parent / file.relative_to(staging) for file in Path(staging).rglob("*") if file.is_file()}
         for target in moves.values():
             if target.exists() and (not cfg.overwrite or target.suffix == ".pt"):
-                raise UserError(f"{target} exists. Choose another --out, or replace an earlier export with --overwrite.")
+                raise UserError(
+                    f"{target} exists. Choose another --out, or replace an earlier export with --overwrite."
+                )
         if cfg.format == "hf":  # an earlier export's would be read in place of this one's tokenizer
             for name in ("tokenizer.model", "wrenlm_tokenizer.json") if (out / "config.json").exists() else ():
                 (out / name).unlink(missing_ok=True)

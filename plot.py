@@ -1,6 +1,6 @@
 """Draw the loss, learning rate, gradient norm and throughput of one or more runs into one PNG.
 
-    python plot.py RUN [RUN ...] [--x=tokens] [--out=plot.png]
+python plot.py RUN [RUN ...] [--x=tokens] [--out=plot.png]
 """
 
 import json

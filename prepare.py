@@ -1,6 +1,6 @@
 """Turn text into a tokenizer and shards of tokens for train.py.
 
-    python prepare.py --input=FILE|FOLDER|GLOB|hf:OWNER/NAME --out_dir=data/mine
+python prepare.py --input=FILE|FOLDER|GLOB|hf:OWNER/NAME --out_dir=data/mine
 """
 
 import hashlib
@@ -52,19 +52,25 @@ class Settings(Reading):
 
     def __post_init__(self) -> None:
         if not tokenizer_sources.MIN_VOCAB <= self.vocab_size <= MAX_VOCAB and self.tokenizer in ("bpe", "lengthmax"):
-            raise ValueError(f"vocab_size must be from {tokenizer_sources.MIN_VOCAB} (all bytes) to {MAX_VOCAB} (uint16)")
+            raise ValueError(
+                f"vocab_size must be from {tokenizer_sources.MIN_VOCAB} (all bytes) to {MAX_VOCAB} (uint16)"
+            )
         if not (0 < self.val_fraction < 1 or self.val_input or self.val_split):
             raise ValueError("val_fraction must lie between 0 and 1, unless --val_input is given")
         if not (self.shard_tokens and self.tokenizer_sample_mb):
             raise ValueError("shard_tokens and tokenizer_sample_mb must be above 0")
         if self.subset or self.split or self.val_split:
             if not str(self.input).startswith("hf:") or (self.val_split and self.val_input):
-                raise ValueError("subset, split and val_split go with --input=hf:OWNER/NAME, and val_split replaces val_input")
+                raise ValueError(
+                    "subset, split and val_split go with --input=hf:OWNER/NAME, and val_split replaces val_input"
+                )
             from parts.hub import parse_name
 
             location, subset, split = parse_name(str(self.input))
             self.input = f"hf:{location}:{self.subset or subset}:{self.split or split}"
-            self.val_input = f"hf:{location}:{self.subset or subset}:{self.val_split}" if self.val_split else self.val_input
+            self.val_input = (
+                f"hf:{location}:{self.subset or subset}:{self.val_split}" if self.val_split else self.val_input
+            )
 
 
 def _recipe(cfg: Settings, readers: list[Reader], tokenizer: Tokenizer | None) -> str:
@@ -92,11 +98,15 @@ def _train_tokenizer(cfg: Settings, survey: Survey, sample: list[str]) -> Tokeni
 
         tokenizer = train_lengthmax(sample, cfg.vocab_size)
     if tokenizer.vocab_size < cfg.vocab_size:
-        note(f"this text is too small for {cfg.vocab_size:,} ids, so the vocabulary shrinks to {tokenizer.vocab_size:,}")
+        note(
+            f"this text is too small for {cfg.vocab_size:,} ids, so the vocabulary shrinks to {tokenizer.vocab_size:,}"
+        )
     return tokenizer
 
 
-def _labelled_chunks(reader: Reader, hold_out: HoldOut, in_val: set[int], place: dict[str, Any]) -> Iterator[tuple[Any, Chunk]]:
+def _labelled_chunks(
+    reader: Reader, hold_out: HoldOut, in_val: set[int], place: dict[str, Any]
+) -> Iterator[tuple[Any, Chunk]]:
     """The input's chunks, each labelled with its split and with the place from which reading would give it again."""
     offset, document, repeats = place["offset"], place["document"], place["repeats"]
     for chunk in reader.chunks(place["bookmark"]):
@@ -140,7 +150,9 @@ def _build(cfg: Settings, readers: list[Reader], tokenizer: Tokenizer | None, wr
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = cfg.workers or min(cores, 1 + (state["chars"] or 10**9) // 4_000_000)  # each takes a moment to start
     chunks = _labelled_chunks(reader, HoldOut(**state["hold_out"]), in_val, state["place"])
-    with tqdm(None, "tokenizing", state["chars"], initial=state["place"]["offset"], unit="char", unit_scale=True) as bar:
+    with tqdm(
+        None, "tokenizing", state["chars"], initial=state["place"]["offset"], unit="char", unit_scale=True
+    ) as bar:
         for (split, place), chunk, tokens in encode_all(chunks, tokenizer, workers):
             if writer.finished_a_shard and place:
                 state["place"] = place
@@ -162,7 +174,9 @@ def _build(cfg: Settings, readers: list[Reader], tokenizer: Tokenizer | None, wr
 
 def _summarise(meta: dict[str, Any], out_dir: Path, skipped: Counter[str]) -> None:
     rows = dict(meta["splits"])
-    rows |= {f"{split} {name}": domain[split] for name, domain in meta["domains"].items() if name for split in meta["splits"]}
+    rows |= {
+        f"{split} {name}": domain[split] for name, domain in meta["domains"].items() if name for split in meta["splits"]
+    }
     for name, counts in rows.items():
         documents, tokens = counts["documents"], counts["tokens"]
         print(

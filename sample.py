@@ -1,6 +1,6 @@
 """Write text with a trained model. Only the samples go to standard output.
 
-    python sample.py --ckpt=out/mine --start="Once upon a time"
+python sample.py --ckpt=out/mine --start="Once upon a time"
 """
 
 import sys

@@ -1,7 +1,7 @@
 """Train a language model on prepared text. Running the same command again continues the run.
 
-    python train.py --dataset=mine --out_dir=out/mine
-    torchrun --nproc_per_node=8 train.py config/42M.py
+python train.py --dataset=mine --out_dir=out/mine
+torchrun --nproc_per_node=8 train.py config/42M.py
 """
 
 import math
@@ -114,7 +114,9 @@ def _build_optimizer(model: Transformer, cfg: Settings) -> Any:
         {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0.0},
     ]
     if cfg.optimizer.lower() == "adamw":
-        return torch.optim.AdamW(groups, cfg.learning_rate, (cfg.beta1, cfg.beta2), **{"fused": True} | cfg.optimizer_args)
+        return torch.optim.AdamW(
+            groups, cfg.learning_rate, (cfg.beta1, cfg.beta2), **{"fused": True} | cfg.optimizer_args
+        )
     from parts.optimizers import build_other_optimizer
 
     return build_other_optimizer(model, groups, cfg)

@@ -86,7 +86,9 @@ class Data:
         before, after = self.mixture.rows_before(step), self.mixture.rows_before(step + 1)
         origins = np.repeat(np.arange(len(before)), np.subtract(after, before))
         mine = np.arange(self.rows_per_step) % self.world.size == self.world.rank
-        rows = np.concatenate([self.draw(i, before[i], after[i], mine[origins == i]) for i in sorted(set(origins[mine]))])
+        rows = np.concatenate(
+            [self.draw(i, before[i], after[i], mine[origins == i]) for i in sorted(set(origins[mine]))]
+        )
         size, pin = self.cfg.batch_size, self.world.device.type == "cuda"
         return [Batch.of(rows[i : i + size], origins[mine][i : i + size], pin) for i in range(0, len(rows), size)]
 
@@ -130,5 +132,7 @@ def open_data(cfg: Any, world: World, saved: dict[str, Any] | None = None) -> Da
     opened = [open_dataset(name) for name in names]
     for name, (tokenizer, _) in zip(names, opened, strict=True):
         if tokenizer.fingerprint != opened[0][0].fingerprint:
-            raise UserError(f"{name} and {names[0]} have different tokenizers. Prepare {name} with --tokenizer={names[0]}")
+            raise UserError(
+                f"{name} and {names[0]} have different tokenizers. Prepare {name} with --tokenizer={names[0]}"
+            )
     return Data(opened[0][0], list({s.name: s for _, sources in opened for s in sources}.values()), cfg, world)

@@ -49,7 +49,11 @@ def open_checkpoint(name: str) -> Checkpoint:
                 raise
             note(f"{error}; using {files[-1]}")
     looks_local = path.exists() or path.suffix == ".pt" or name.count("/") > 1 or path.parts[0] in ("out", "/")
-    if (path / "config.json").is_file() or name.startswith("hf:") or not (looks_local or "/" in name and path.parent.exists()):
+    if (
+        (path / "config.json").is_file()
+        or name.startswith("hf:")
+        or not (looks_local or "/" in name and path.parent.exists())
+    ):
         from parts.hf_import import import_model
 
         return import_model(name.removeprefix("hf:"))

@@ -93,7 +93,9 @@ def flops_per_token(model: nn.Module, cfg: Any) -> int:
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" and dtype != torch.float32 else ""
-    return next((1e12 * peak for part, peak in _PEAK_TFLOPS.items() if f"{part} " in f"{name} ".replace("-", " ")), None)
+    return next(
+        (1e12 * peak for part, peak in _PEAK_TFLOPS.items() if f"{part} " in f"{name} ".replace("-", " ")), None
+    )
 
 
 def peak_memory(device: torch.device) -> int | None:

@@ -22,4 +22,6 @@ def project_run(run: Run, update: Callable[[], object]) -> None:
         print("\n".join(run.summary))
         print(f"step time: {seconds:.3f} s, or {tokens / seconds:,.0f} tokens/s")
         print(f"peak memory: {memory / 1e9:.2f} GB a process" if memory else "peak memory: not known on this system")
-        print(f"projected duration: {timedelta(seconds=round(steps * seconds))} for {steps:,} steps, without evaluation")
+        print(
+            f"projected duration: {timedelta(seconds=round(steps * seconds))} for {steps:,} steps, without evaluation"
+        )

@@ -24,7 +24,9 @@ def encode_chunk(tokenizer: Tokenizer, text: str, first: bool) -> bytes:
     return np.array(boundary, "<u2").tobytes() + tokenizer.encode(text, first).astype("<u2").tobytes()
 
 
-def encode_all(items: Iterable[tuple[Any, Chunk]], tokenizer: Tokenizer, workers: int) -> Iterator[tuple[Any, Chunk, bytes]]:
+def encode_all(
+    items: Iterable[tuple[Any, Chunk]], tokenizer: Tokenizer, workers: int
+) -> Iterator[tuple[Any, Chunk, bytes]]:
     """Each (label, chunk), with its tokens."""
     if workers == 1:
         yield from ((label, chunk, encode_chunk(tokenizer, chunk.text, chunk.first)) for label, chunk in items)

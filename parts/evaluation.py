@@ -47,10 +47,14 @@ def evaluate(model: Transformer, data: Data, rows: int, stop: object) -> dict[st
             totals = np.zeros(4)
             for source, share in zip(data.sources, data.mixture.overall_shares(), strict=True):
                 tokens = getattr(source, split)
-                most = windows if split == "val" else windows or math.ceil(source.val.targets / data.cfg.block_size) or 1
+                most = (
+                    windows if split == "val" else windows or math.ceil(source.val.targets / data.cfg.block_size) or 1
+                )
                 loss, correct, count = score_tokens(model, tokens, most, data.cfg.batch_size, data.world, stop)
                 if count:
-                    totals += (share or 1e-12) * np.array([loss / count, correct / count, source.bytes[split] / tokens.targets, 1])
+                    totals += (share or 1e-12) * np.array(
+                        [loss / count, correct / count, source.bytes[split] / tokens.targets, 1]
+                    )
                     if split == "val" and len(data.sources) > 1:
                         metrics[f"val_loss/{source.name}"] = float(loss / count)
             loss, accuracy, bytes_per_token, _ = (totals / totals[3]).tolist()

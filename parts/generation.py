@@ -47,7 +47,9 @@ class Generator:
     def ingest(self, text: str) -> None:
         """Append `text` to every row."""
         if text:
-            ids = torch.tensor(self.tokenizer.encode(text, self._decoders[0].starts_document).tolist(), dtype=torch.long)
+            ids = torch.tensor(
+                self.tokenizer.encode(text, self._decoders[0].starts_document).tolist(), dtype=torch.long
+            )
             self._ahead.clear()
             self._tokens, self._last_hidden = torch.cat([self._tokens, ids.expand(self.rows, -1)], dim=1), None
             if self._tokens.size(1) > self._cache.capacity:
@@ -57,7 +59,9 @@ class Generator:
     def stream(self, max_new_tokens: int, stop_at_end: bool = True) -> Iterator[list[str]]:
         """For each new token, the text that it adds to each row. A row ends with its document."""
         if self._tokens.size(1) == 0:  # no boundary token and no prompt
-            self._set_context(torch.full((self.rows, 1), self.tokenizer.pieces.index(b"\n") if self.knows_newline else 0))
+            self._set_context(
+                torch.full((self.rows, 1), self.tokenizer.pieces.index(b"\n") if self.knows_newline else 0)
+            )
         ends = {self.tokenizer.boundary_id, self.tokenizer.end_id}
         ended = [False] * self.rows
         for _ in range(max_new_tokens):
@@ -66,7 +70,9 @@ class Generator:
                 ended[row] |= stop_at_end and token in ends
                 if ended[row]:
                     chosen[row] = token = self.tokenizer.boundary_id or 0
-                texts.append(decoder.push(token) + ("\n" if token == self.tokenizer.boundary_id and not ended[row] else ""))
+                texts.append(
+                    decoder.push(token) + ("\n" if token == self.tokenizer.boundary_id and not ended[row] else "")
+                )
             self._tokens = torch.cat([self._tokens, chosen], dim=1)
             yield texts
             if all(ended):

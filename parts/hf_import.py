@@ -51,7 +51,8 @@ def _llama_settings(config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
         "biases": config.get("attention_bias") or config.get("mlp_bias"),
         "a head_dim other than hidden_size / heads": (config.get("head_dim") or width // heads) * heads != width,
         "an activation other than SiLU": config.get("hidden_act", "silu") != "silu",
-        "a window in only some layers": len(layer_types) > 1 or (windowed and not layer_types and config.get("max_window_layers")),
+        "a window in only some layers": len(layer_types) > 1
+        or (windowed and not layer_types and config.get("max_window_layers")),
     }
 
 
@@ -68,8 +69,10 @@ def _gpt2_settings(config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
         "norm_eps": config.get("layer_norm_epsilon", 1e-5),
     }
     return settings, {
-        "an activation other than gelu_new": config.get("activation_function", "gelu_new") not in ("gelu_new", "gelu_pytorch_tanh"),
-        "its own scaling of attention": config.get("scale_attn_by_inverse_layer_idx") or not config.get("scale_attn_weights", True),
+        "an activation other than gelu_new": config.get("activation_function", "gelu_new")
+        not in ("gelu_new", "gelu_pytorch_tanh"),
+        "its own scaling of attention": config.get("scale_attn_by_inverse_layer_idx")
+        or not config.get("scale_attn_weights", True),
     }
 
 

@@ -60,7 +60,11 @@ class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, blob: bytes) -> None:
         super().__init__(blob)
         wrapped = json.loads(blob)
-        self.definition, self.boundary_id, self.end_id = wrapped["definition"], wrapped["boundary_id"], wrapped["end_id"]
+        self.definition, self.boundary_id, self.end_id = (
+            wrapped["definition"],
+            wrapped["boundary_id"],
+            wrapped["end_id"],
+        )
         model, added = self.definition["model"], self.definition.get("added_tokens") or []
         self.byte_level = "ByteLevel" in json.dumps(self.definition["decoder"])
         if model.get("type", "BPE") != "BPE" or not (self.byte_level or model.get("byte_fallback")):

@@ -54,9 +54,13 @@ class HubDataset:
     def _wait_or_give_up(self, error: Exception, attempt: int, doubt_missing: bool) -> None:
         reason = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
         if "scripts are no longer supported" in reason:
-            raise UserError(f"{self.name} needs a loading script, which datasets no longer runs. Use a Parquet copy of it.")
+            raise UserError(
+                f"{self.name} needs a loading script, which datasets no longer runs. Use a Parquet copy of it."
+            )
         mistake = isinstance(error, ValueError | TypeError | KeyError) or "Offline" in reason
-        hopeless = mistake or Path(self.location).exists() or (isinstance(error, FileNotFoundError) and not doubt_missing)
+        hopeless = (
+            mistake or Path(self.location).exists() or (isinstance(error, FileNotFoundError) and not doubt_missing)
+        )
         if hopeless or attempt == len(_RETRY_SECONDS):
             raise UserError(
                 f"cannot read {self.name} ({reason}). Check its name, subset and split, your access to it and the "

@@ -83,7 +83,7 @@ def _best_runs(tokenizer: LengthMax, ids: np.ndarray, wanted: int) -> list[bytes
     for length in (2, 3):
         keys = keys[:-1] << 16 | ids[length - 1 :]
         runs, counts = np.unique(keys, return_counts=True)
-        for index in np.argsort(-counts, kind="stable")[: 2 * wanted]:
+        for index in np.argsort(-counts, kind="stable")[: 2 * wanted + 500]:
             entry = b"".join(tokenizer.pieces[runs[index] >> 16 * i & 0xFFFF] for i in reversed(range(length)))
             if counts[index] > 1 and len(entry) <= _LONGEST and b"\xff" not in entry:
                 scores[entry] = scores.get(entry, 0) + int(counts[index]) * (length - 1)

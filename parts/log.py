@@ -36,7 +36,9 @@ class Log:
         self.timed_tokens, self.timed_seconds = 0.0, 0.0
         self.writes = run.world.rank == 0
         shown = self.writes and sys.stderr.isatty()
-        self.bar = tqdm(total=run.cfg.max_iters, initial=run.progress.step, unit="step", dynamic_ncols=True) if shown else None
+        self.bar = (
+            tqdm(total=run.cfg.max_iters, initial=run.progress.step, unit="step", dynamic_ncols=True) if shown else None
+        )
         self.trackers = None
         if self.writes and (run.cfg.tensorboard_log or run.cfg.wandb_log):
             from parts.trackers import Trackers
@@ -67,11 +69,17 @@ class Log:
             with open(path, "a") as file:  # JSON has no NaN
                 file.write(json.dumps({k: v if math.isfinite(v) else None for k, v in record.items()}) + "\n")
         except OSError as error:
-            raise UserError(f"cannot write {path}: {error.strerror}. Put that right and run the same command.") from None
+            raise UserError(
+                f"cannot write {path}: {error.strerror}. Put that right and run the same command."
+            ) from None
         figures = [form.format(record[key]) for key, form in _STEP_FORMATS.items() if key in record]
         scores = [f"{key} {value:.4f}" for key, value in record.items() if key.startswith(("val_", "train_"))]
         unlisted = (*_STEP_FORMATS, "step", "val_", "train_")
-        figures += [f"{k} {v:.4g}" for k, v in record.items() if not k.startswith(unlisted) and "/" not in k and (v or k != "skipped")]
+        figures += [
+            f"{k} {v:.4g}"
+            for k, v in record.items()
+            if not k.startswith(unlisted) and "/" not in k and (v or k != "skipped")
+        ]
         if self.bar is not None:
             self.bar.set_postfix_str(", ".join(figures[:2] + figures[5:6]), refresh=False)
         if figures and (self.bar is None or scores):

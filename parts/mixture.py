@@ -54,4 +54,7 @@ class Mixture:
 
     def overall_shares(self) -> list[float]:
         lengths = [end - start for start, end in zip([0, *self.ends], self.ends, strict=False)]
-        return [sum(n * share for n, share in zip(lengths, column, strict=True)) for column in zip(*self.shares, strict=True)]
+        return [
+            sum(n * share for n, share in zip(lengths, column, strict=True))
+            for column in zip(*self.shares, strict=True)
+        ]

@@ -53,8 +53,25 @@ class Muon:
 
     def _adamw(self, weights: list[Any], lr: float, decay: float) -> None:
         first, second, steps = ([self.state[w][name] for w in weights] for name in ("exp_avg", "exp_avg_sq", "step"))
-        options: dict[str, Any] = {"beta1": self.betas[0], "beta2": self.betas[1], "eps": 1e-8, "lr": lr, "weight_decay": decay}
-        adamw(weights, [w.grad for w in weights], first, second, [], steps, fused=True, amsgrad=False, maximize=False, **options)
+        options: dict[str, Any] = {
+            "beta1": self.betas[0],
+            "beta2": self.betas[1],
+            "eps": 1e-8,
+            "lr": lr,
+            "weight_decay": decay,
+        }
+        adamw(
+            weights,
+            [w.grad for w in weights],
+            first,
+            second,
+            [],
+            steps,
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            **options,
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {"state": dict(enumerate(self.state.values()))}

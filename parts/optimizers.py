@@ -26,7 +26,9 @@ def build_other_optimizer(model: Transformer, groups: list[dict[str, Any]], cfg:
     if name in _UNSUITABLE:
         raise UserError(f"the optimizer {cfg.optimizer} does not suit this loop: {_UNSUITABLE[name]}. Choose another.")
     if name not in classes:
-        raise UserError(f"there is no optimizer {cfg.optimizer}.{suggest(name, classes)} There are: {', '.join(classes)}")
+        raise UserError(
+            f"there is no optimizer {cfg.optimizer}.{suggest(name, classes)} There are: {', '.join(classes)}"
+        )
     takes_betas = "betas" in inspect.signature(classes[name]).parameters
     arguments = ({"betas": (cfg.beta1, cfg.beta2)} if takes_betas else {}) | cfg.optimizer_args
     try:

@@ -22,7 +22,9 @@ class World:
 
     def __init__(self, device: torch.device, join: bool = True) -> None:
         self.device = device
-        self.rank, self.size = (int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))) if join else (0, 1)
+        self.rank, self.size = (
+            (int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))) if join else (0, 1)
+        )
         self.select_device()
         if self.size > 1:
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
@@ -38,7 +40,9 @@ class World:
 
     def read_sums(self, values: dict[str, Any]) -> dict[str, float]:
         """Scalars summed over the processes and brought to the host, with one wait for the device."""
-        scalars = [v.float() if torch.is_tensor(v) else torch.full((), float(v), device=self.device) for v in values.values()]
+        scalars = [
+            v.float() if torch.is_tensor(v) else torch.full((), float(v), device=self.device) for v in values.values()
+        ]
         return dict(zip(values, self.sum(torch.stack(scalars)).tolist(), strict=True))
 
     def any(self, flag: bool) -> bool:
@@ -74,7 +78,9 @@ def first_to_fail(explained: bool) -> bool:
     """Whether this process should print its error: not if it only repeats, or follows from, another's."""
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         with suppress(RuntimeError):
-            store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=3))
+            store = dist.TCPStore(
+                os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=3)
+            )
             if store.add(f"wrenlm/errors/{_ATTEMPT}", int(explained)) > explained:
                 time.sleep(1)  # torchrun kills everyone once one exits, so let the first finish speaking
                 return False

@@ -77,7 +77,9 @@ class Reader:
 
     def _documents(self, file: int) -> Iterator[tuple[Iterable[str] | None, str]]:
         if self.hub:
-            return self._from_records(((f"row {n}", row) for n, row in enumerate(self.hub.rows(file), 1)), self.hub.name)
+            return self._from_records(
+                ((f"row {n}", row) for n, row in enumerate(self.hub.rows(file), 1)), self.hub.name
+            )
         path = self.files[file]
         if format_of(path) != "text":
             return self._from_records(_naming_damage(read_records(path, self.options.encoding), path), path)
@@ -99,7 +101,9 @@ class Reader:
                 line += lines_here
                 yield block
 
-    def _from_records(self, records: Iterator[tuple[str, Any]], source: object) -> Iterator[tuple[list[str] | None, str]]:
+    def _from_records(
+        self, records: Iterator[tuple[str, Any]], source: object
+    ) -> Iterator[tuple[list[str] | None, str]]:
         """One item for each record: its text, or None where it has none to give."""
         head, head_chars = [], 0
         while len(head) < 200 and head_chars < 2**22 and (item := next(records, None)):

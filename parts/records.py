@@ -79,7 +79,9 @@ def _json_values(file: IO[str], path: Path) -> Records:
         return bool(more)
 
     def invalid(reason: str, at_line: int) -> UserError:
-        return UserError(f"{path}, line {at_line}: invalid JSON ({reason}). What follows cannot be read: repair the file.")
+        return UserError(
+            f"{path}, line {at_line}: invalid JSON ({reason}). What follows cannot be read: repair the file."
+        )
 
     while at < len(text) or read_more():
         if text[at].isspace():
@@ -184,9 +186,13 @@ def choose_text_field(records: list[dict[str, Any]], given: str, domain_field: s
         return [c for c in candidates if any(isinstance(r.get(c), str) and re.search(pattern, r[c]) for r in records)]
 
     wordy = holding(r"[^\W\d]", [column for column in columns if _plain(column) != _plain(domain_field)])
-    plausible = wordy if len(wordy) == 1 else holding(r"[^\W\d]\S*\s+\S*[^\W\d]|[^\x00-\x7f]{4}", wordy)  # not ids or labels
+    plausible = (
+        wordy if len(wordy) == 1 else holding(r"[^\W\d]\S*\s+\S*[^\W\d]|[^\x00-\x7f]{4}", wordy)
+    )  # not ids or labels
     if len(plausible) != 1:
         raise UserError(f"cannot tell which field of {source} is the text: name it with --text_field. {listing}")
     if len(plausible[0].split()) > 3:
-        raise UserError(f"{source} seems to begin with a record, not a header. Add a first line that names the columns.")
+        raise UserError(
+            f"{source} seems to begin with a record, not a header. Add a first line that names the columns."
+        )
     return plausible[0]

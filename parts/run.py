@@ -53,10 +53,14 @@ class Run:
         # Only rank 0 touches the folder, so other machines need not share it.
         self.saved = self.world.on_main(lambda: self.folder.newest(not asked["dry_run"], overwrite))
         if asked["resume"] and not self.saved:
-            raise UserError(f"there is no checkpoint to resume in {self.folder.path}. Check --out_dir, or drop --resume.")
+            raise UserError(
+                f"there is no checkpoint to resume in {self.folder.path}. Check --out_dir, or drop --resume."
+            )
         self.origin = self.saved or self.world.on_main(lambda: self._open_origin(asked["init_from"]))
         self._resolve(schema, self._inherited(given, asked) | given, given)
-        self.progress = Progress(**self.saved["progress"]) if self.saved else Progress(self.cfg.eval_iters * self.cfg.batch_size)
+        self.progress = (
+            Progress(**self.saved["progress"]) if self.saved else Progress(self.cfg.eval_iters * self.cfg.batch_size)
+        )
         if self.saved:
             self._check_continuation(self.saved)
         elif self.origin:
@@ -74,7 +78,9 @@ class Run:
         stored = self.origin["settings"] if self.origin else {}
         shape = shape_keys(stored.get("variants", ""))
         if given.get("variants", stored.get("variants")) != stored.get("variants") and self.origin:
-            raise UserError(f"variants cannot change under stored weights ({stored['variants']!r} -> {given['variants']!r}).")
+            raise UserError(
+                f"variants cannot change under stored weights ({stored['variants']!r} -> {given['variants']!r})."
+            )
         if self.saved and asked["resume"]:  # a setting that followed another follows it still
             changing = any(stored.get(key) != value for key, value in given.items() if key not in _ONE_OFF | _HARMLESS)
             afresh = {"device", *(set(self.saved["followed"]) - shape if changing else ())}
@@ -121,7 +127,11 @@ class Run:
             harmless |= {"max_iters", "epochs"}  # with the schedule as it was, they only say when to stop
         weighty = [text for key, text in changed.items() if key not in harmless]
         if fixed or (weighty and not self.cfg.resume):
-            way_on = "Those cannot change within a run" if self.cfg.resume else "--resume continues it, with the stored settings for any you leave out"
+            way_on = (
+                "Those cannot change within a run"
+                if self.cfg.resume
+                else "--resume continues it, with the stored settings for any you leave out"
+            )
             raise UserError(
                 f"{self.folder.path} holds a run that differs in: {', '.join(dict.fromkeys(fixed + weighty * (not self.cfg.resume)))}. "
                 f"{way_on}. For a new run choose another --out_dir, or discard this one with --overwrite."
@@ -139,15 +149,22 @@ class Run:
                 f"python prepare.py --input=YOUR_TEXT --tokenizer={self.cfg.init_from} --out_dir=data/NAME"
             )
         free = {"n_source", "block_size"} if self.cfg.block_size <= stored["block_size"] else {"n_source"}
-        if fixed := [text for k, text in self._differences(stored).items() if k in shape_keys(stored["variants"]) - free]:
-            raise UserError(f"the shape comes from {self.cfg.init_from} and cannot change. Leave out: {', '.join(fixed)}")
+        if fixed := [
+            text for k, text in self._differences(stored).items() if k in shape_keys(stored["variants"]) - free
+        ]:
+            raise UserError(
+                f"the shape comes from {self.cfg.init_from} and cannot change. Leave out: {', '.join(fixed)}"
+            )
         note(f"fine-tuning {self.cfg.init_from} from step 0")
 
     def describe(self, model: nn.Module, dtype: Any) -> None:
         cfg, parameters = self.cfg, sum(weight.numel() for weight in model.parameters())
         note(f"device: {self.world.device}, dtype: {str(dtype).removeprefix('torch.')}, processes: {self.world.size}")
         tokens = self.data.rows_per_step * cfg.block_size
-        self.summary = [f"{parameters:,} parameters, {cfg.max_iters:,} steps of {tokens:,} tokens", *self.data.describe()]
+        self.summary = [
+            f"{parameters:,} parameters, {cfg.max_iters:,} steps of {tokens:,} tokens",
+            *self.data.describe(),
+        ]
         if not cfg.dry_run:  # where it is the result, and goes to standard output
             note("\n".join(self.summary))
         if cfg.warmup_iters > cfg.max_iters:
@@ -189,4 +206,6 @@ class Run:
             "data": self.data.state(step),
         }
         snapshot = cfg.snapshot_interval and step % cfg.snapshot_interval == 0
-        self.world.on_main(lambda: self.folder.save(checkpoint, self.progress.best_step == step, snapshot, cfg.keep_last))
+        self.world.on_main(
+            lambda: self.folder.save(checkpoint, self.progress.best_step == step, snapshot, cfg.keep_last)
+        )

@@ -81,7 +81,9 @@ class RunFolder:
                 raise UserError(f"another run has just saved to {self.path}. Choose another --out_dir.")
         config, metrics = self.path / "config.py", self.path / "metrics.jsonl"
         if step is None and config.is_file() and not metrics.exists() and not self._checkpoints():
-            raise UserError(f"{config} is not a run's, and a run would replace it. Rename it, or choose another --out_dir.")
+            raise UserError(
+                f"{config} is not a run's, and a run would replace it. Rename it, or choose another --out_dir."
+            )
         lines = metrics.read_bytes().splitlines(keepends=True) if step and metrics.is_file() else []
         with replacing(metrics) as file:  # later steps will be logged again
             file.writelines(line for line in lines if _step_of(line) < (step or 0))
@@ -98,7 +100,12 @@ class RunFolder:
 
     def save(self, checkpoint: Checkpoint, best: bool, snapshot: bool, keep_last: int) -> None:
         number = f"{checkpoint['step']:08d}"
-        names = {"best.pt": best, f"snapshot_{number}.pt": snapshot, f"recent_{number}.pt": keep_last, "latest.pt": True}
+        names = {
+            "best.pt": best,
+            f"snapshot_{number}.pt": snapshot,
+            f"recent_{number}.pt": keep_last,
+            "latest.pt": True,
+        }
         self._write_config(checkpoint["settings"])
         for name in filter(names.get, names):
             with replacing(self.path / name) as file:

@@ -84,4 +84,6 @@ class Survey:
 
 def check_domain_count(count: int) -> None:
     if count > _MAX_DOMAINS:
-        raise UserError(f"--domain_field has over {_MAX_DOMAINS} different values. Name a field with a few, such as a topic.")
+        raise UserError(
+            f"--domain_field has over {_MAX_DOMAINS} different values. Name a field with a few, such as a topic."
+        )

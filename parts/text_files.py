@@ -48,7 +48,9 @@ def find_files(pattern: str, skipped: Counter[str], encoding: str, out_dir: Path
         raise UserError(f"{pattern} is not a regular file, and the input is read more than once. Save it to a file.")
     matches = [path] if path.is_dir() else [Path(match) for match in glob.glob(str(path), recursive=True)]
     if not matches:
-        raise UserError(f"there is no file or folder {pattern}. Check the path; a Hub dataset is written hf:OWNER/NAME.")
+        raise UserError(
+            f"there is no file or folder {pattern}. Check the path; a Hub dataset is written hf:OWNER/NAME."
+        )
     files, hidden, visited = set(), set(), set()
     while matches:
         match = matches.pop()

@@ -105,7 +105,9 @@ class SentencePiece(Tokenizer):
         if SPACE_MARK in text:  # it would come back as a space, so spell it in bytes
             first, *others = text.split(SPACE_MARK)
             head = self.encode(" " + first if starts_document and self.dummy_prefix else first, False)
-            return np.concatenate([head, *(x for part in others for x in (self._literal_mark, self.encode(part, False)))])
+            return np.concatenate(
+                [head, *(x for part in others for x in (self._literal_mark, self.encode(part, False)))]
+            )
         if self._by_word and 32 * text.count(" ") > len(text):  # long words would only fill the cache
             words = re.findall(" *[^ ]+| +", " " + text if starts_document and self.dummy_prefix else text)
             return np.frombuffer(b"".join(map(self._word, words)), np.uint16)

@@ -30,7 +30,10 @@ def train_bpe(sample: list[str], vocab_size: int) -> Tokenizer:
     floor, room = sum(letters.values()) / 10**6, (vocab_size - FIXED_IDS) * 3 // 4
     kept = {letter for letter, count in letters.most_common(room) if count > floor}
     blank_out = dict.fromkeys(map(ord, set(letters) - kept), " ")
-    rows = (f"{word.translate(blank_out).removeprefix(' ').rstrip(' ') or ' '}\t{n}" for word, n in (words or {" ": 1}).items())
+    rows = (
+        f"{word.translate(blank_out).removeprefix(' ').rstrip(' ') or ' '}\t{n}"
+        for word, n in (words or {" ": 1}).items()
+    )
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=rows,
@@ -53,7 +56,9 @@ def train_bpe(sample: list[str], vocab_size: int) -> Tokenizer:
 
 def character_tokenizer(alphabet: set[str], with_boundary: bool) -> Tokenizer:
     if len(alphabet) + with_boundary > MAX_VOCAB:
-        raise UserError(f"the text has {len(alphabet):,} different characters, too many for uint16. Use --tokenizer=bpe.")
+        raise UserError(
+            f"the text has {len(alphabet):,} different characters, too many for uint16. Use --tokenizer=bpe."
+        )
     return Characters(json.dumps([""] * with_boundary + sorted(alphabet)).encode())
 
 

@@ -27,7 +27,9 @@ class _WeightsAndBiases:
         if not (id_file.is_file() and id_file.read_text()):
             id_file.write_text(uuid.uuid4().hex[:12])
         name = settings["wandb_run_name"] or folder.resolve().name
-        self.run = wandb.init(project=settings["wandb_project"], name=name, id=id_file.read_text(), resume="allow", dir=folder)
+        self.run = wandb.init(
+            project=settings["wandb_project"], name=name, id=id_file.read_text(), resume="allow", dir=folder
+        )
         self.run.config.update(settings, allow_val_change=True)
         self.run.define_metric("*", step_metric="step")  # its own counter cannot go back, as a resume may
 

@@ -35,7 +35,9 @@ class GatedByDomain(nn.Module):
         evidence = self.guess(x).float()
         if ctx.cache:
             evidence = ctx.cache.extend(self, "evidence", evidence)
-        logits = (evidence.cumsum(1) / torch.arange(1, evidence.size(1) + 1, device=x.device)[:, None])[:, ctx.positions]
+        logits = (evidence.cumsum(1) / torch.arange(1, evidence.size(1) + 1, device=x.device)[:, None])[
+            :, ctx.positions
+        ]
         if ctx.sources is not None:
             truth = ctx.sources[:, None].expand(logits.shape[:2])
             ctx.report("domain", F.cross_entropy(logits.flatten(0, 1), truth.flatten()), self.loss_weight)

@@ -30,7 +30,9 @@ class Settings(ModelConfig):
         super().__post_init__()
         if not 1 <= self.moe_top_k <= self.moe_experts:
             raise ValueError(f"moe_top_k must be from 1 to moe_experts ({self.moe_experts})")
-        self.moe_hidden = self.moe_hidden or 16 * max(1, round(self.mlp_hidden / (self.moe_top_k + self.moe_shared) / 16))
+        self.moe_hidden = self.moe_hidden or 16 * max(
+            1, round(self.mlp_hidden / (self.moe_top_k + self.moe_shared) / 16)
+        )
 
 
 class Experts(nn.Module):
@@ -49,7 +51,9 @@ class Experts(nn.Module):
             weights = top_k * weights / weights.sum(-1, keepdim=True)
         if ctx.targets is not None:
             load = torch.zeros_like(probs).scatter(-1, chosen, 1 / top_k).mean(1)  # (B, E)
-            ctx.report("moe_balance", len(self.experts) * (load * probs.mean(1)).sum(1).mean(), self.config.moe_balance_weight)
+            ctx.report(
+                "moe_balance", len(self.experts) * (load * probs.mean(1)).sum(1).mean(), self.config.moe_balance_weight
+            )
             for index, share in enumerate(load.mean(0)):
                 ctx.report(f"moe_load/{index}", share)
         y = (self._run_chosen(x, chosen, ctx) * weights[..., None]).sum(2)
@@ -62,7 +66,9 @@ class Experts(nn.Module):
         copies = x[:, :, None].expand(*chosen.shape, -1).flatten(0, 2)
         batches = copies.index_select(0, order).split(counts)
         # In training an idle expert runs on no rows, which gives it the gradient of zero that DDP waits for.
-        outputs = [expert(rows, ctx) for expert, rows in zip(self.experts, batches, strict=True) if len(rows) or self.training]
+        outputs = [
+            expert(rows, ctx) for expert, rows in zip(self.experts, batches, strict=True) if len(rows) or self.training
+        ]
         return torch.cat(outputs).index_select(0, order.argsort()).unflatten(0, chosen.shape)
 
 

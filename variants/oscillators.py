@@ -79,7 +79,9 @@ class Memories(nn.Module):
             for queries, keys, values, g in zip(*(each.split(64, dim=2) for each in (q, k, v, share)), strict=True):
                 # Each error depends linearly on the earlier ones: a triangular system, in place of a loop over tokens.
                 overlap = (keys @ keys.mT).tril(-1) * g.mT
-                errors.append(torch.linalg.solve_triangular(overlap, values - keys @ memory, upper=False, unitriangular=True))
+                errors.append(
+                    torch.linalg.solve_triangular(overlap, values - keys @ memory, upper=False, unitriangular=True)
+                )
                 writes.append(g * errors[-1])
                 reads.append(g * (queries @ memory + (queries @ keys.mT).tril(-1) @ writes[-1]))
                 memory = memory + keys.mT @ writes[-1]
@@ -111,7 +113,10 @@ class Oscillators(nn.Module):
             self.memories = Memories(config, count)
         if config.fractal_seed:
             self.register_buffer("orbits", _orbit_angles(config.vocab_size), persistent=False)
-            self.seed, self.seed_gate = linear(_ORBIT_LENGTH, count, _ORBIT_LENGTH**-0.5), nn.Parameter(torch.zeros(count))
+            self.seed, self.seed_gate = (
+                linear(_ORBIT_LENGTH, count, _ORBIT_LENGTH**-0.5),
+                nn.Parameter(torch.zeros(count)),
+            )
 
     def units(self, x: Tensor, ctx: Context) -> Tensor:
         phase, frequency = self.phase_and_frequency(x).float().chunk(2, dim=-1)  # (B, T, oscillators)

@@ -41,7 +41,9 @@ def write(weights: dict[str, Tensor], settings: dict[str, Any], tokenizer: Token
             tensor = interleave_rotary(tensor, settings["n_head" if "q_proj" in name else "n_kv_head"])
         array = (tensor.T if is_transposed(name, tensor) else tensor).contiguous().numpy()
         kind = "f32" if array.ndim == 1 or "wpe" in name else dtype
-        stored = gguf.GGMLQuantizationType["F16" if kind == "q8_0" and array.shape[1] % 32 else kind.upper()]  # blocks of 32
+        stored = gguf.GGMLQuantizationType[
+            "F16" if kind == "q8_0" and array.shape[1] % 32 else kind.upper()
+        ]  # blocks of 32
         writer.add_tensor(names.get_name(name, (".weight", ".bias")), gguf.quantize(array, stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -55,7 +57,9 @@ def _splitting_rule(tokenizer: Tokenizer) -> str | None:
         return None
     splitter = tokenizer.definition["pre_tokenizer"] or {"type": ""}
     steps = splitter.get("pretokenizers", [splitter])
-    if any(s.get("add_prefix_space") or not s.get("use_regex", True) or not s.get("individual_digits", True) for s in steps):
+    if any(
+        s.get("add_prefix_space") or not s.get("use_regex", True) or not s.get("individual_digits", True) for s in steps
+    ):
         return None
     return {"ByteLevel": "gpt-2", "Digits ByteLevel": "smollm"}.get(" ".join(step["type"] for step in steps))
 
@@ -65,14 +69,18 @@ def _add_tokenizer(writer: Any, tokenizer: Any, vocab_size: int) -> None:
     types = [kinds.NORMAL if piece else kinds.CONTROL for piece in tokenizer.pieces]
     if rule := _splitting_rule(tokenizer):
         model, added = tokenizer.definition["model"], tokenizer.definition["added_tokens"]
-        by_id = {index: text for text, index in model["vocab"].items()} | {token["id"]: token["content"] for token in added}
+        by_id = {index: text for text, index in model["vocab"].items()} | {
+            token["id"]: token["content"] for token in added
+        }
         texts = [by_id[index] for index in range(tokenizer.vocab_size)]
         writer.add_tokenizer_pre(rule)
         writer.add_token_merges([merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]])
     else:
         texts = [tokenizer.model.id_to_piece(index) for index in range(tokenizer.vocab_size)]
         types[0], types[3:259] = kinds.UNKNOWN, [kinds.BYTE] * 256
-        writer.add_token_scores([tokenizer.model.get_score(i) for i in range(tokenizer.vocab_size)] + [0.0] * len(padding))
+        writer.add_token_scores(
+            [tokenizer.model.get_score(i) for i in range(tokenizer.vocab_size)] + [0.0] * len(padding)
+        )
         writer.add_add_space_prefix(True)
     writer.add_tokenizer_model("gpt2" if rule else "llama")
     writer.add_token_list(texts + [f"<padding {index}>" for index in padding])

@@ -19,7 +19,10 @@ def write(weights: dict[str, Tensor], settings: dict[str, Any], tokenizer: Token
     lossy = tokenizer.kind == "sentencepiece" and not is_llama_bpe(tokenizer)
     refuse("hf", {"q8_0 weights": dtype == "q8_0", "a sentencepiece model other than lossless BPE": lossy})
     ends = sorted({index for index in (tokenizer.boundary_id, tokenizer.end_id) if index is not None})
-    ids = {"bos_token_id": tokenizer.boundary_id, "eos_token_id": tokenizer.boundary_id if tokenizer.end_id is None else tokenizer.end_id}
+    ids = {
+        "bos_token_id": tokenizer.boundary_id,
+        "eos_token_id": tokenizer.boundary_id if tokenizer.end_id is None else tokenizer.end_id,
+    }
     config = _config(settings) | ids | {"dtype": "float16" if dtype == "f16" else "float32"}
     encoder = _encoder(tokenizer)
     special = {key.removesuffix("_id"): encoder.id_to_token(index) for key, index in ids.items() if index is not None}
@@ -63,20 +66,24 @@ def _config(settings: dict[str, Any]) -> dict[str, Any]:
     family = "Qwen3" if settings["qk_norm"] else "Mistral" if window else "Llama"
     windows = {"Llama": {}, "Mistral": {"sliding_window": window}}
     windows["Qwen3"] = {"sliding_window": window, "use_sliding_window": bool(window), "max_window_layers": 0}
-    return common | windows[family] | {
-        "architectures": [f"{family}ForCausalLM"],
-        "model_type": family.lower(),
-        "max_position_embeddings": settings["block_size"],
-        "num_hidden_layers": settings["n_layer"],
-        "num_attention_heads": settings["n_head"],
-        "num_key_value_heads": settings["n_kv_head"],
-        "hidden_size": settings["n_embd"],
-        "head_dim": settings["n_embd"] // settings["n_head"],
-        "intermediate_size": settings["mlp_hidden"],
-        "hidden_act": "silu",
-        "rms_norm_eps": settings["norm_eps"],
-        "rope_theta": settings["rope_theta"],
-    }
+    return (
+        common
+        | windows[family]
+        | {
+            "architectures": [f"{family}ForCausalLM"],
+            "model_type": family.lower(),
+            "max_position_embeddings": settings["block_size"],
+            "num_hidden_layers": settings["n_layer"],
+            "num_attention_heads": settings["n_head"],
+            "num_key_value_heads": settings["n_kv_head"],
+            "hidden_size": settings["n_embd"],
+            "head_dim": settings["n_embd"] // settings["n_head"],
+            "intermediate_size": settings["mlp_hidden"],
+            "hidden_act": "silu",
+            "rms_norm_eps": settings["norm_eps"],
+            "rope_theta": settings["rope_theta"],
+        }
+    )
 
 
 def _encoder(tokenizer: Tokenizer) -> Any:
@@ -90,17 +97,24 @@ def _encoder(tokenizer: Tokenizer) -> Any:
         words = [piece.decode() for piece in tokenizer.pieces[259:]]
         vocab = {word: i for i, word in enumerate([*specials, *(f"<0x{byte:02X}>" for byte in range(256)), *words])}
         ranked = sorted(words, key=lambda word: -tokenizer.model.get_score(vocab[word]))
-        merges = [(w[:cut], w[cut:]) for w in ranked for cut in range(1, len(w)) if w[:cut] in vocab and w[cut:] in vocab]
+        merges = [
+            (w[:cut], w[cut:]) for w in ranked for cut in range(1, len(w)) if w[:cut] in vocab and w[cut:] in vocab
+        ]
         encoder = lib.Tokenizer(lib.models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
         encoder.normalizer = lib.normalizers.Prepend(" ")
-        encoder.decoder = lib.decoders.Sequence([lib.decoders.ByteFallback(), lib.decoders.Fuse(), lib.decoders.Strip(" ", 1, 0)])
+        encoder.decoder = lib.decoders.Sequence(
+            [lib.decoders.ByteFallback(), lib.decoders.Fuse(), lib.decoders.Strip(" ", 1, 0)]
+        )
     elif tokenizer.kind == "lengthmax":
         words = ["".join(BYTE_LETTERS[byte] for byte in piece) for piece in tokenizer.pieces[3:]]
         refuse("hf", {f"a lengthmax entry spelt {word}": word in words for word in specials})
         encoder = lib.Tokenizer(lib.models.WordLevel({word: i for i, word in enumerate(specials + words)}, "<unk>"))
         longest_match = lib.pre_tokenizers.Split(lib.Regex(longest_match_pattern(sorted(words))), "isolated")
         as_letters = lib.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        encoder.pre_tokenizer, encoder.decoder = lib.pre_tokenizers.Sequence([as_letters, longest_match]), lib.decoders.ByteLevel()
+        encoder.pre_tokenizer, encoder.decoder = (
+            lib.pre_tokenizers.Sequence([as_letters, longest_match]),
+            lib.decoders.ByteLevel(),
+        )
     else:  # characters; "<unk>" is not among them, so an unknown one is an error there too
         vocab = {piece.decode() or "<s>": index for index, piece in enumerate(tokenizer.pieces)}
         encoder, specials = lib.Tokenizer(lib.models.BPE(vocab, [], unk_token="<unk>")), ["<s>"] * ("<s>" in vocab)
@@ -109,6 +123,8 @@ def _encoder(tokenizer: Tokenizer) -> Any:
     if tokenizer.boundary_id is not None:
         boundary = encoder.id_to_token(tokenizer.boundary_id)
         encoder.post_processor = lib.processors.TemplateProcessing(
-            single=[boundary, "$A"], pair=[boundary, "$A", boundary, "$B"], special_tokens=[(boundary, tokenizer.boundary_id)]
+            single=[boundary, "$A"],
+            pair=[boundary, "$A", boundary, "$B"],
+            special_tokens=[(boundary, tokenizer.boundary_id)],
         )
     return encoder

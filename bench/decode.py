@@ -1,0 +1,69 @@
+"""Greedy decoding of one sequence with the 42M shape, beside transformers and the limit of memory bandwidth."""
+
+import copy
+import json
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from bench.baseline import build_model
+from bench.running import print_row
+from bench.throughput import SHAPES
+from configurator import configure
+from model import ModelConfig, Transformer
+from parts import devices
+from parts.errors import run_script
+from parts.fast_linear import speed_up_decoding
+from parts.generation import Generator
+from parts.sampling import Sampling
+from parts.tokenizer import Characters
+
+
+@dataclass
+class Settings:
+    tokens: int = 250  # in a sample
+    rounds: int = 5  # the contestants take turns, and the median counts
+    device: str = "cpu"  # or cuda
+
+
+def main() -> None:
+    cfg = configure(Settings)
+    device, config = devices.choose_device(cfg.device), ModelConfig(vocab_size=32000, **SHAPES["42M"])  # type: ignore[arg-type]
+    tokenizer = Characters(
+        json.dumps(["", *map(chr, range(32, 32031))]).encode()
+    )  # speed depends on no text or weights
+    plain, theirs = Transformer(config).to(device).eval(), build_model(config, "llama").to(device).eval()
+    start, weights = (
+        torch.ones(1, 1, dtype=torch.long, device=device),
+        torch.cat([p.detach().flatten() for p in plain.parameters()]),
+    )
+
+    def ours(int8: bool) -> Callable[[], object]:
+        speed_up_decoding(model := copy.deepcopy(plain), int8)
+        return lambda: list(Generator(model, tokenizer, Sampling(temperature=0)).stream(cfg.tokens, stop_at_end=False))
+
+    contestants = {
+        "transformers": lambda: theirs.generate(
+            start, min_new_tokens=cfg.tokens, max_new_tokens=cfg.tokens, do_sample=False
+        ),
+        "wrenlm": ours(int8=False),
+        "wrenlm, int8": ours(int8=True),
+        "only reading the fp32 weights": lambda: [weights.sum().item() for _ in range(cfg.tokens)],
+    }
+    seconds: dict[str, list[float]] = {name: [] for name in contestants}
+    for _ in range(cfg.rounds):
+        for name, decode in contestants.items():
+            began = time.perf_counter()
+            decode()
+            seconds[name].append(time.perf_counter() - began)
+    speeds = [cfg.tokens / statistics.median(times) for times in seconds.values()]
+    print_row("decoder", "tokens/s", "ratio", "of the fp32 bandwidth limit", header=True)
+    for name, speed in zip(contestants, speeds, strict=True):
+        print_row(name, f"{speed:.0f}", f"{speed / speeds[0]:.2f}x", f"{speed / speeds[-1]:.0%}")
+
+
+if __name__ == "__main__":
+    run_script(main)

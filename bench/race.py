@@ -1,0 +1,61 @@
+"""A race: the peers' recipe trained to its end, against config/race_NAME.py. The clock is the whole process.
+
+python -m bench.race --race=shakespeare --input=train.txt --val_input=val.txt
+"""
+
+import json
+import tempfile
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from bench.running import print_row, require_text, run
+from configurator import configure
+from parts.errors import run_script
+
+_RECIPES: dict[str, dict[str, Any]] = {  # both on 4 layers of width 128
+    "shakespeare": {"family": "gpt2", "batch_size": 12, "block_size": 64, "max_iters": 2000}
+    | {"learning_rate": 1e-3, "min_lr": 1e-4, "beta2": 0.99},
+    "stories": {"family": "llama", "batch_size": 16, "block_size": 128, "max_iters": 1400, "learning_rate": 3e-3},
+}
+
+
+@dataclass
+class Settings:
+    race: Literal["shakespeare", "stories"] = "shakespeare"  # which
+    input: str = ""  # the training text
+    val_input: str = ""  # the validation text
+    seeds: int = 3  # runs of wrenlm for each dtype
+    dtypes: str = "auto,float32"  # wrenlm's; the baseline is always float32, as the peers are on a CPU
+
+
+def main() -> None:
+    cfg = configure(Settings)
+    require_text(cfg.input, cfg.val_input)
+    measure, texts = (
+        "loss" if cfg.race == "shakespeare" else "bits_per_byte",
+        {"input": cfg.input, "val_input": cfg.val_input},
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        run("prepare.py", **texts, out_dir=f"{folder}/peer", tokenizer="char" if cfg.race == "shakespeare" else "bpe")
+        data_config = "config/data/shakespeare_char.py" if cfg.race == "shakespeare" else "config/data/race_stories.py"
+        run("prepare.py", data_config, **texts, out_dir=f"{folder}/data")
+        output, seconds = run("bench.baseline", dataset=f"{folder}/peer", **_RECIPES[cfg.race])
+        baseline = json.loads(output)
+        baseline_seconds = seconds - baseline["import_seconds"]  # the peers do not import transformers
+        print_row("trainer", measure, "seconds", "sooner", header=True)
+        print_row(
+            f"transformers {_RECIPES[cfg.race]['family']}", f"{baseline[measure]:.4f}", f"{baseline_seconds:.1f}", ""
+        )
+        for dtype in cfg.dtypes.split(","):
+            for seed in range(cfg.seeds):
+                settings = {"dataset": f"{folder}/data", "out_dir": f"{folder}/{dtype}{seed}", "device": "cpu"}
+                _, seconds = run("train.py", f"config/race_{cfg.race}.py", **settings, seed=seed, dtype=dtype)
+                score = json.loads(run("evaluate.py", ckpt=settings["out_dir"], input=cfg.val_input, json=True)[0])[
+                    measure
+                ]
+                verdict = f"{baseline_seconds / seconds:.1f}x" if score <= baseline[measure] else "did not reach it"
+                print_row(f"wrenlm, {dtype}, seed {seed}", f"{score:.4f}", f"{seconds:.1f}", verdict)
+
+
+if __name__ == "__main__":
+    run_script(main)

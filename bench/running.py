@@ -1,0 +1,39 @@
+"""Running a contestant as a process of its own, so that its time and memory are its alone."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from parts.errors import UserError
+
+ROOT = Path(__file__).parents[1]
+
+
+def command(script: str, *configs: str, **settings: Any) -> list[str]:
+    program = [str(ROOT / script)] if script.endswith(".py") else ["-m", script]
+    return [sys.executable, *program, *configs, *(f"--{key}={value}" for key, value in settings.items())]
+
+
+def run(script: str, *configs: str, **settings: Any) -> tuple[str, float]:
+    """The standard output of a script or module, and the seconds from its start to its exit."""
+    began = time.perf_counter()
+    done = subprocess.run(command(script, *configs, **settings), capture_output=True, text=True)
+    if done.returncode:
+        raise UserError(f"{script} failed: {done.stderr[-2000:]}")
+    return done.stdout, time.perf_counter() - began
+
+
+def metrics(out_dir: Path | str) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in Path(out_dir, "metrics.jsonl").read_text().splitlines()]
+
+
+def require_text(*paths: str) -> None:
+    if not all(paths):
+        raise UserError("name the text to run on; --help lists the settings.")
+
+
+def print_row(*cells: object, header: bool = False) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |" + ("\n" + "|---" * len(cells) + "|") * header, flush=True)

@@ -1,0 +1,106 @@
+"""Training speed and memory beside transformers' Llama, the device's matmul limit and the loader's speed.
+
+python -m bench.throughput --input=TEXT                  # 42M in fp32
+python -m bench.throughput --input=TEXT --device=cuda    # 42M and 110M in bf16, compiled
+"""
+
+import json
+import statistics
+import tempfile
+import time
+from dataclasses import dataclass
+
+import torch
+
+import train
+from bench.running import metrics, print_row, require_text, run
+from configurator import configure
+from model import Transformer
+from parts import devices
+from parts.batches import open_data
+from parts.errors import run_script
+from parts.processes import World
+from parts.shards import open_dataset
+
+SHAPES = {
+    "42M": {"n_layer": 8, "n_head": 8, "n_embd": 512, "block_size": 256},
+    "110M": {"n_layer": 12, "n_head": 12, "n_embd": 768, "block_size": 1024},
+}
+
+
+@dataclass
+class Settings:
+    input: str = ""  # text with enough different words for a vocabulary of 32,000
+    device: str = "cpu"  # or cuda
+    steps: int = 0  # of each contestant; 0 is 7 on a CPU and 50 on a GPU
+    eager_only: bool = False  # leave out the compiled contestants
+
+
+def _matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
+    size, seconds = 2048 if device.type == "cpu" else 8192, []
+    a, out = torch.randn(size, size, device=device, dtype=dtype), torch.empty(size, size, device=device, dtype=dtype)
+    for _ in range(12):
+        began = time.perf_counter()
+        torch.mm(a, a.T.contiguous(), out=out)[0, 0].item()
+        seconds.append(time.perf_counter() - began)
+    return 2 * size**3 / min(seconds)
+
+
+def _loader_tokens_per_s(dataset: str, batch_size: int, accumulation: int) -> float:
+    cfg = train.Settings(
+        dataset=dataset, block_size=256, batch_size=batch_size, gradient_accumulation_steps=accumulation
+    )
+    data, began = open_data(cfg, World(torch.device("cpu"))), time.perf_counter()
+    return sum(b.tokens.numel() for step in range(300) for b in data.micro_batches(step)) / (
+        time.perf_counter() - began
+    )
+
+
+def main() -> None:
+    cfg = configure(Settings)
+    require_text(cfg.input)
+    device = devices.choose_device(cfg.device)
+    on_gpu = device.type == "cuda"
+    dtype = "bfloat16" if on_gpu else "float32"
+    with tempfile.TemporaryDirectory() as folder:
+        dataset, fastest = f"{folder}/data", 0.0
+        run("prepare.py", input=cfg.input, out_dir=dataset, vocab_size=32000)
+        vocab_size = open_dataset(dataset)[0].vocab_size
+        limit, peak = _matmul_flops(device, getattr(torch, dtype)), devices.peak_flops(device, getattr(torch, dtype))
+        print(f"vocabulary {vocab_size:,}; {dtype} matmul limit {limit / 1e9:,.0f} GFLOP/s\n")
+        print_row(
+            "model", "trainer", "tokens/s", "ratio", "of the matmul limit", "MFU", "peak GB", "ratio", header=True
+        )
+        for name in ["42M", "110M"] if on_gpu else ["42M"]:
+            shape = train.Settings(vocab_size=vocab_size, **SHAPES[name])  # type: ignore[arg-type]
+            flops, first = devices.flops_per_token(Transformer(shape), shape), None
+            common = {"dataset": dataset, "device": cfg.device, "batch_size": 32 if on_gpu else 8, **SHAPES[name]}
+            common["max_iters"] = cfg.steps or (50 if on_gpu else 7)
+            for compiled in [False] if cfg.eager_only else [True] if on_gpu else [False, True]:
+                theirs = json.loads(run("bench.baseline", **common, compile=compiled, score=False)[0])
+                out_dir = f"{folder}/{name}{compiled}"
+                run("train.py", **common, compile=compiled, dtype=dtype, out_dir=out_dir, log_interval=1, eval_iters=1)
+                lines = metrics(out_dir)[2:]
+                ours = lines[-1] | {"tokens_per_s": statistics.median(line["tokens_per_s"] for line in lines)}
+                first, fastest = first or theirs, max(fastest, ours["tokens_per_s"])
+                for trainer, result in (("transformers", theirs), ("wrenlm", ours)):
+                    speed, memory = result["tokens_per_s"], result["peak_memory_gb"]
+                    print_row(
+                        *(
+                            name,
+                            trainer + ", compiled" * compiled,
+                            f"{speed:,.0f}",
+                            f"{speed / first['tokens_per_s']:.2f}x",
+                        ),
+                        *(f"{speed * flops / limit:.0%}", f"{speed * flops / peak:.0%}" if peak else "-"),
+                        *(f"{memory:.2f}", f"{memory / first['peak_memory_gb']:.2f}x"),
+                    )
+        for accumulation in (16, 1):
+            speed = _loader_tokens_per_s(dataset, 32, accumulation)
+            print(
+                f"\nloader, {accumulation} x 32 x 256: {speed / 1e6:.0f}M tokens/s, {speed / fastest:,.0f} times the model"
+            )
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,97 @@
+"""Every variant, trained on the same text for the same tokens with the recipe of config/race_stories.py."""
+
+import json
+import statistics
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from bench.running import metrics, print_row, require_text, run
+from configurator import configure
+from model import Cache
+from parts.assembly import all_variants
+from parts.checkpoint import load_model
+from parts.errors import run_script
+from parts.fast_linear import speed_up_decoding
+from parts.generation import Generator
+from parts.reading import Reader, Reading
+from parts.sampling import Sampling
+
+_SWITCHES = dict.fromkeys(("rings", "controllers", "specialists", "fractal_seed"), True)
+
+
+@dataclass
+class Settings:
+    input: str = ""  # the training text
+    val_input: str = ""  # the validation text
+    max_iters: int = 300  # steps of each run
+    seeds: int = 3  # runs of each variant
+    only: str = ""  # the rows to run, separated by commas; all by default
+
+
+def _with_domains(text: str, path: Path) -> Path:
+    """The variant `domain` needs labels, so a rule gives some: documents with quoted speech, and without."""
+    documents: list[str] = []
+    for chunk in Reader(text, Reading()).chunks():
+        documents.append(chunk.text if chunk.first else documents.pop() + chunk.text)
+    path.write_text(
+        "".join(json.dumps({"text": d, "domain": "speech" if '"' in d else "plain"}) + "\n" for d in documents)
+    )
+    return path
+
+
+def _cache_numbers_per_token(out_dir: str) -> int:
+    cache = Cache(capacity=1)
+    with torch.no_grad():
+        load_model(out_dir)[0].logits(torch.zeros(1, 1, dtype=torch.long), cache)
+    return sum(buffer.numel() for buffer in cache.buffers.values())
+
+
+def _speculation(out_dir: str, temperature: float) -> str:
+    model, tokenizer = load_model(out_dir)
+    speed_up_decoding(model)
+    seconds, accepted, drafted = {False: 0.0, True: 0.0}, 0, 0
+    for seed, prompt in enumerate(["Once", "One day", "The dog", "Lily and", "There was", "Tom"] * 2):
+        for speculative in seconds:
+            generator = Generator(model, tokenizer, Sampling(temperature), seed=seed, speculative=speculative)
+            generator.ingest(prompt)
+            began = time.perf_counter()
+            list(generator.stream(100, stop_at_end=False))
+            seconds[speculative] += time.perf_counter() - began
+            accepted, drafted = accepted + generator.accepted, drafted + generator.drafted
+    return f"mtp at temperature {temperature}: {accepted / drafted:.0%} of drafts accepted, {seconds[False] / seconds[True]:.2f}x the speed"
+
+
+def main() -> None:
+    cfg = configure(Settings)
+    require_text(cfg.input, cfg.val_input)
+    rows: dict[str, dict] = {"plain": {}} | {name: {"variants": name} for name in all_variants()}
+    if "oscillators" in rows:
+        rows["oscillators + switches"] = {"variants": "oscillators"} | _SWITCHES
+    remarks = []
+    with tempfile.TemporaryDirectory() as folder:
+        texts = {key: _with_domains(getattr(cfg, key), Path(folder, f"{key}.jsonl")) for key in ("input", "val_input")}
+        run("prepare.py", **texts, domain_field="domain", out_dir=f"{folder}/data")
+        print_row("variant", "bits per byte", "spread", "tokens/s", "parameters", "cache numbers a token", header=True)
+        for name, settings in rows.items():
+            if cfg.only and name not in cfg.only.split(","):
+                continue
+            bits, speeds = [], []
+            for seed in range(cfg.seeds):
+                out_dir = f"{folder}/{name}{seed}"
+                common = {"dataset": f"{folder}/data", "out_dir": out_dir, "max_iters": cfg.max_iters, "eval_iters": 0}
+                run("train.py", "config/race_stories.py", **common, **settings, seed=seed, log_interval=10)
+                bits.append(metrics(out_dir)[-1]["val_bits_per_byte"])
+                speeds += [line["tokens_per_s"] for line in metrics(out_dir)]
+            parameters = sum(weight.numel() for weight in load_model(out_dir)[0].parameters())
+            scores = f"{statistics.mean(bits):.4f}", f"{max(bits) - min(bits):.4f}", f"{statistics.median(speeds):,.0f}"
+            print_row(name, *scores, f"{parameters:,}", _cache_numbers_per_token(out_dir))
+            remarks += [_speculation(out_dir, temperature) for temperature in (0, 0.8) if name == "mtp"]
+    print("", *remarks, sep="\n")
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,43 @@
+"""What a sliding window saves: training speed and memory at a short and a long context, for equal tokens a step."""
+
+import statistics
+import tempfile
+from dataclasses import dataclass
+
+from bench.running import metrics, print_row, require_text, run
+from configurator import configure
+from parts.errors import run_script
+
+
+@dataclass
+class Settings:
+    input: str = ""  # any text
+    window: int = 256  # tokens
+    dtype: str = "float32"  # of the matmuls
+
+
+def main() -> None:
+    cfg = configure(Settings)
+    require_text(cfg.input)
+    with tempfile.TemporaryDirectory() as folder:
+        run("prepare.py", input=cfg.input, out_dir=f"{folder}/data", vocab_size=512)
+        print_row("context", "window", "tokens/s", "peak GB", header=True)
+        for context, window in ((256, 0), (2560, 0), (2560, cfg.window)):
+            shape = {"block_size": context, "window": window, "batch_size": 5120 // context, "dtype": cfg.dtype}
+            out_dir = f"{folder}/{context}_{window}"
+            run(
+                "train.py",
+                dataset=f"{folder}/data",
+                out_dir=out_dir,
+                max_iters=12,
+                log_interval=1,
+                eval_iters=1,
+                **shape,
+            )
+            lines = metrics(out_dir)
+            speed = statistics.median(line["tokens_per_s"] for line in lines)
+            print_row(context, window or "none", f"{speed:,.0f}", f"{lines[-1]['peak_memory_gb']:.2f}")
+
+
+if __name__ == "__main__":
+    run_script(main)
