@@ -65,7 +65,7 @@ def build(schema: type[_Settings], values: dict[str, Any]) -> _Settings:
 def check(schema: type, values: dict[str, Any]) -> dict[str, Any]:
     """`values`, each converted to the type of its setting."""
     known = {entry.name: entry for entry in fields(schema)}
-    checked = {}
+    checked: dict[str, Any] = {}
     for key, value in values.items():
         if key not in known:
             raise UserError(f"there is no setting called {key}.{suggest(key, known)} --help lists them all.")

@@ -135,8 +135,8 @@ def _build(cfg: Settings, readers: list[Reader], tokenizer: Tokenizer | None, wr
     else:
         cap = cfg.max_tokens or math.inf
         limit = min(16 * cap, survey.sample_chars if reader.hub else math.inf)
-        chunks = tqdm(reader.chunks(), "reading", unit=" chunks", disable=None, leave=False)
-        hold_out = survey.read(chunks, 0 if cfg.val_input else cfg.val_fraction, limit, sure_to_use=cap)
+        reading = tqdm(reader.chunks(), "reading", unit=" chunks", disable=None, leave=False)
+        hold_out = survey.read(reading, 0 if cfg.val_input else cfg.val_fraction, limit, sure_to_use=cap)
         if any(hold_out.tail):
             note("with so few documents, the end of the text is held out for validation")
         tokenizer = tokenizer or _train_tokenizer(cfg, survey, survey.training_sample(hold_out, in_val))
@@ -180,8 +180,8 @@ def _summarise(meta: dict[str, Any], out_dir: Path, skipped: Counter[str]) -> No
     for name, counts in rows.items():
         documents, tokens = counts["documents"], counts["tokens"]
         print(
-            f"{name}: {documents:,} documents, {tokens:,} tokens, {counts['bytes'] / max(1, tokens):.2f} bytes a token, "
-            f"mean document length {tokens / max(1, documents):,.0f} tokens"
+            f"{name}: {documents:,} documents, {tokens:,} tokens, "
+            f"{counts['bytes'] / max(1, tokens):.2f} bytes a token, mean document length {tokens / max(1, documents):,.0f} tokens"
         )
     print(f"vocabulary: {meta['vocab_size']:,} ids, {meta['vocab_used'] / meta['vocab_size']:.1%} of them used")
     for reason, count in skipped.items():

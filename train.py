@@ -23,15 +23,15 @@ from parts.batches import Batch
 from parts.errors import UserError, note, run_script
 from parts.evaluation import evaluate, is_healthy
 from parts.log import Log
-from parts.processes import StopRequest, World, first_to_fail
+from parts.processes import World, first_to_fail
 from parts.run import Run
 
 
 @dataclass
 class Settings(ModelConfig):  # the model's own settings are at the top of model.py
-    variants: str | list = ""  # ideas from variants/ to switch on, separated by commas
+    variants: list | str = ""  # ideas from variants/ to switch on, separated by commas
     # Data
-    dataset: str | dict = "stdlib"  # a name under data/, a path or hf:OWNER/NAME; or several, mapped to weights
+    dataset: dict | str = "stdlib"  # a name under data/, a path or hf:OWNER/NAME; or several, mapped to weights
     curriculum: list = field(default_factory=list)  # stages, each (end as a fraction of the run, {source: weight})
     tokenizer: str = ""  # only for hf: streams: a .model file, a dataset, a run or a Hugging Face name
     text_field: str = ""  # only for hf: streams: the field that holds the text; found if not given
@@ -113,19 +113,17 @@ def _build_optimizer(model: Transformer, cfg: Settings) -> Any:
         {"params": [p for p in model.parameters() if p.dim() >= 2], "weight_decay": cfg.weight_decay},
         {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0.0},
     ]
-    if cfg.optimizer.lower() == "adamw":
-        return torch.optim.AdamW(
-            groups, cfg.learning_rate, (cfg.beta1, cfg.beta2), **{"fused": True} | cfg.optimizer_args
-        )
+    if cfg.optimizer == "adamw" and not cfg.optimizer_args:
+        return torch.optim.AdamW(groups, cfg.learning_rate, (cfg.beta1, cfg.beta2), fused=True)
     from parts.optimizers import build_other_optimizer
 
     return build_other_optimizer(model, groups, cfg)
 
 
 def _accumulate(net: Any, batches: list[Batch], autocast: Any, scaler: GradScaler, world: World) -> dict[str, Any]:
-    """Gradients of the step's mean objective. Returns this process's part of each mean, still on the device."""
+    """Gradients of the step's mean objective. Returns this process's part of each metric, still on the device."""
     counts = torch.stack([(batch.targets != IGNORE).sum() for batch in batches])
-    shares = counts / world.sum(counts.sum()).clamp(min=1)
+    shares = counts / world.sum(counts.sum()).clamp(min=1)  # of the step's tokens, over all processes
     parts: dict[str, Any] = defaultdict(float)
     for batch, share in zip(batches, shares, strict=True):
         # Gradients cross between processes once a step, with the last micro-batch.
@@ -138,129 +136,104 @@ def _accumulate(net: Any, batches: list[Batch], autocast: Any, scaler: GradScale
     return parts | {"tokens": counts.sum()}
 
 
-def _wrap(model: Transformer, run: Run, autocast: Any) -> nn.Module:
-    """The model as the training step calls it: under DDP, and compiled."""
+def _update(net: Any, batches: list[Batch], optimizer: Any, autocast: Any, scaler: GradScaler, run: Run) -> dict:
+    """One step of training, and its metrics."""
+    cfg, world, step = run.cfg, run.world, run.progress.step
+    lr = learning_rate_at(step, cfg)
+    for group in optimizer.param_groups:
+        group["lr"] = lr * group.get("lr_scale", 1.0)
+    while True:
+        devices.seed_dropout(world.device, cfg.seed, step, world.rank)
+        net.zero_grad()
+        parts = _accumulate(net, batches, autocast, scaler, world)
+        scaler.unscale_(optimizer)
+        norm = nn.utils.clip_grad_norm_(net.parameters(), cfg.grad_clip or math.inf)
+        # The step's one wait for the device. Every rank reads the same sums, so all skip, and all stop, together.
+        sums = world.read_sums(parts | {"grad_norm": norm / world.size, "stop": bool(run.stop_request)})
+        finite = math.isfinite(sums["loss"] + sums["grad_norm"])
+        if finite:
+            optimizer.step()
+        scaler.update()
+        # If only fp16's gradients overflowed, the scaler has just lowered its scale: try the same batches again.
+        if finite or not math.isfinite(sums["loss"]) or scaler.get_scale() <= 1:
+            return sums | {"lr": lr, "finite": finite}
+
+
+def _distribute_and_compile(model: Transformer, autocast: Any, run: Run) -> nn.Module:
     cfg, world, data = run.cfg, run.world, run.data
     net: Any = model
     if world.size > 1:
         net = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
         # DDP regroups gradients after its first pass. With that pass behind it, a resumed run rounds as any other.
         _accumulate(net, [data.example(1)], autocast, GradScaler(enabled=False), world)
-
-    def rehearse(compiled: Any) -> None:
-        rows = len(range(world.rank, data.rows_per_step, world.size))
-        for size in {min(rows, cfg.batch_size), rows % cfg.batch_size} - {0}:
-            with net.no_sync() if world.size > 1 else nullcontext():
-                with autocast:
-                    objective = compiled(*data.example(size)).objective
-                objective.backward()
-
-    flops = devices.flops_per_token(model, cfg) * cfg.max_iters * data.rows_per_step * cfg.block_size / world.size
+    flops = devices.flops_per_token(model, cfg) * data.rows_per_step * cfg.block_size * cfg.max_iters / world.size
     wanted = devices.worth_compiling(world.device, flops) if cfg.compile == "auto" else cfg.compile
     note(f"compile: {'on' if wanted else 'off'}")
-    return devices.compile_or_fall_back(net, rehearse, insist=cfg.compile is True) if wanted else net
+    if wanted:
+        # torch.compile fails at its first call, not when it wraps, so make that call now, with each shape of batch.
+        with devices.compiler_fallback(insist=cfg.compile is True), net.no_sync() if world.size > 1 else nullcontext():
+            compiled: Any = torch.compile(net, dynamic=False)
+            for rows in data.micro_batch_sizes():
+                with autocast:
+                    output = compiled(*data.example(rows))
+                output.objective.backward()
+            return compiled
+    return net
 
 
 def main() -> None:
-    run = Run(Settings)
+    run = Run(Settings)  # the command line, resolved against whatever out_dir already holds
     cfg: Settings = run.cfg
     world, data, progress = run.world, run.data, run.progress
-
-    def finished() -> bool:
-        return progress.step >= cfg.max_iters or 0 < cfg.patience <= progress.evaluations_since_best
-
-    def every(interval: int) -> bool:
-        return interval > 0 and progress.step > 0 and progress.step % interval == 0
-
-    def evaluation_due() -> bool:
-        return (every(cfg.eval_interval) or progress.step >= cfg.max_iters) and "val_loss" not in progress.record
-
-    unsaved = not (run.saved and run.saved["fully_saved"])
-    if not (unsaved or evaluation_due() or cfg.dry_run) and (finished() or 0 < cfg.stop_after <= progress.step):
-        note(f"the run in {cfg.out_dir} {'is finished' if finished() else 'already stands'} at step {progress.step}")
+    if run.has_nothing_to_do():
         return world.leave()
 
     torch.manual_seed(cfg.seed)
-    model = build_model(run.settings, run.origin and run.origin["model"]).to(world.device)
+    model = build_model(run.settings, run.starting_weights).to(world.device)
     optimizer = _build_optimizer(model, cfg)
     dtype = devices.choose_dtype(cfg.dtype, world.device)
     autocast = devices.autocast(world.device, dtype)
     scaler = GradScaler(world.device.type, enabled=dtype == torch.float16)  # keeps small fp16 gradients from vanishing
     run.describe(model, dtype)
-
-    def healthy() -> bool:
-        return not world.any(not is_healthy(model, data.example(1), autocast))
-
-    if not healthy():
+    if not is_healthy(model, data, autocast):
         raise UserError("the model's loss or gradients are not finite before any training. Try --dtype=float32.")
-    net = _wrap(model, run, autocast)
+    net = _distribute_and_compile(model, autocast, run)
     run.begin(optimizer, scaler)
-    stop_request = StopRequest(run.started + 60 * (cfg.max_minutes or math.inf))
     steps = data.steps(progress.step)
-
-    def update() -> dict[str, float]:
-        """One step: gradients, clipping, the non-finite guard and the optimizer."""
-        batches, lr = next(steps), learning_rate_at(progress.step, cfg)
-        for group in optimizer.param_groups:
-            group["lr"] = lr * group.get("lr_scale", 1.0)
-        while True:
-            devices.seed_dropout(world.device, cfg.seed, progress.step, world.rank)
-            model.zero_grad()
-            parts = _accumulate(net, batches, autocast, scaler, world)
-            scaler.unscale_(optimizer)
-            norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
-            # The step's one wait for the device. Every rank reads the same sums, so all skip and stop together.
-            sums = world.read_sums(parts | {"grad_norm": norm / world.size, "stop": bool(stop_request)})
-            finite = math.isfinite(sums["loss"] + sums["grad_norm"])
-            if finite:
-                optimizer.step()
-            scaler.update()
-            if finite or not math.isfinite(sums["loss"]) or scaler.get_scale() <= 1:
-                return sums | {"lr": lr, "finite": finite}
-            # Otherwise fp16 overflowed, and the scaler has lowered its scale: try the same batches again.
-
     if cfg.dry_run:
         from parts.dry_run import project_run
 
-        project_run(run, update)
-        return world.leave()
+        return project_run(run, lambda: _update(net, next(steps), optimizer, autocast, scaler, run))
 
-    stopping, clock = False, time.monotonic() - progress.seconds
+    stopping = False
     with closing(Log(run, model, dtype)) as log:
         while True:
-            # First whatever is due at this step: evaluation, the log and saving.
+            # First what is due at this step. Coming first, it also redoes an evaluation that a signal cut short.
             scores = {}
-            if evaluation_due():
+            if run.evaluation_due:
                 with autocast:
-                    scores = evaluate(model, data, progress.eval_rows, stop_request)
+                    scores = evaluate(model, data, progress.eval_rows, run.stop_request)
                 progress.record |= scores
                 stopping |= not scores
-            if every(cfg.log_interval) or "val_loss" in progress.record or progress.skipped_in_a_row:
+            if run.every(cfg.log_interval) or "val_loss" in progress.record or progress.skipped_in_a_row:
                 log.write(progress.record)
-            stopping |= finished() or 0 < cfg.stop_after <= progress.step
-            if scores or (unsaved and (stopping or every(cfg.save_interval) or every(cfg.snapshot_interval))):
-                if healthy():  # broken weights never replace a checkpoint
-                    progress.count_evaluation(scores["val_loss"]) if scores else None
-                    progress.seconds = time.monotonic() - clock
-                    run.save(model, optimizer, scaler)
-                    log.sample(model) if scores and cfg.sample_tokens else None
+            if progress.skipped_in_a_row >= cfg.max_skipped:
+                raise run.divergence()
+            stopping |= run.finished or 0 < cfg.stop_after <= progress.step
+            if scores or stopping or run.save_due:
+                if is_healthy(model, data, autocast):  # broken weights never replace a checkpoint
+                    run.save(model, optimizer, scaler, scores.get("val_loss"))
                 elif stopping:
                     raise run.divergence()
-            if stopping or finished():
+            if stopping or run.finished:
                 break
 
-            # Then the next step.
-            began = time.monotonic()
-            measured = update()
-            stopping, finite, unsaved = measured.pop("stop") > 0, measured.pop("finite"), True
-            progress.count_step(int(measured["tokens"]), bool(finite), time.monotonic() - clock)
-            progress.record = log.step(measured, time.monotonic() - began)
-            if not finite:
-                log.say(f"step {progress.step} skipped: its loss or gradients are not finite")
-            if progress.skipped_in_a_row >= cfg.max_skipped:
-                log.write(progress.record)
-                raise run.divergence()
-        log.conclude(finished() and not evaluation_due())
+            began = time.perf_counter()
+            metrics = _update(net, next(steps), optimizer, autocast, scaler, run)
+            stopping = metrics.pop("stop") > 0
+            progress.count_step(int(metrics["tokens"]), metrics.pop("finite"), run.seconds)
+            progress.record = log.step(metrics, time.perf_counter() - began)
+        log.conclude()
     world.leave()
 
 

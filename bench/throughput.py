@@ -97,9 +97,7 @@ def main() -> None:
                     )
         for accumulation in (16, 1):
             speed = _loader_tokens_per_s(dataset, 32, accumulation)
-            print(
-                f"\nloader, {accumulation} x 32 x 256: {speed / 1e6:.0f}M tokens/s, {speed / fastest:,.0f} times the model"
-            )
+            print(f"loader, {accumulation} x 32 x 256: {speed / 1e6:.0f}M tokens/s, {speed / fastest:,.0f}x the model")
 
 
 if __name__ == "__main__":

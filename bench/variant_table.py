@@ -62,7 +62,8 @@ def _speculation(out_dir: str, temperature: float) -> str:
             list(generator.stream(100, stop_at_end=False))
             seconds[speculative] += time.perf_counter() - began
             accepted, drafted = accepted + generator.accepted, drafted + generator.drafted
-    return f"mtp at temperature {temperature}: {accepted / drafted:.0%} of drafts accepted, {seconds[False] / seconds[True]:.2f}x the speed"
+    speed_up = seconds[False] / seconds[True]
+    return f"mtp at temperature {temperature}: {accepted / drafted:.0%} of drafts accepted, {speed_up:.2f}x the speed"
 
 
 def main() -> None:

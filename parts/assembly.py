@@ -31,9 +31,13 @@ def import_variants(setting: Any) -> list[ModuleType]:
     return sorted(modules, key=lambda module: getattr(module, "ORDER", 0))
 
 
+def variant_settings(variants: Any) -> list[type]:
+    return [module.Settings for module in import_variants(variants) if hasattr(module, "Settings")]
+
+
 def with_variant_settings(schema: type, variants: Any, given: Any = ()) -> type:
     """`schema` and the variants' settings as one dataclass. A `given` key of a variant that is off is an error."""
-    extras = [module.Settings for module in import_variants(variants) if hasattr(module, "Settings")]
+    extras = variant_settings(variants)
     combined = make_dataclass(schema.__name__, [], bases=(*extras, schema)) if extras else schema
     for key in set(given) - {entry.name for entry in fields(combined)}:
         for name in all_variants():

@@ -60,6 +60,11 @@ class Data:
     def __init__(self, tokenizer: Tokenizer, sources: list[Source], cfg: Any, world: World) -> None:
         self.tokenizer, self.sources, self.cfg, self.world = tokenizer, sources, cfg, world
         self.rows_per_step = cfg.batch_size * cfg.gradient_accumulation_steps
+        if self.rows_per_step < world.size:
+            raise UserError(
+                f"{world.size} processes cannot share the {self.rows_per_step} rows of a step. "
+                "Raise --batch_size or --gradient_accumulation_steps, or use fewer processes."
+            )
         self.stride = cfg.stride or cfg.block_size
         self.windows = [max(0, (s.train.targets - cfg.block_size) // self.stride + 1) for s in sources]
         self.total_steps = math.ceil(cfg.epochs * sum(self.windows) / self.rows_per_step) or cfg.max_iters
@@ -91,6 +96,10 @@ class Data:
         )
         size, pin = self.cfg.batch_size, self.world.device.type == "cuda"
         return [Batch.of(rows[i : i + size], origins[mine][i : i + size], pin) for i in range(0, len(rows), size)]
+
+    def micro_batch_sizes(self) -> set[int]:
+        rows = len(range(self.world.rank, self.rows_per_step, self.world.size))
+        return {min(rows, self.cfg.batch_size), rows % self.cfg.batch_size} - {0}
 
     def steps(self, first: int) -> Iterator[list[Batch]]:
         """The micro-batches of each step from `first` on, read ahead by a thread and moved to the device."""

@@ -3,7 +3,8 @@
 import ctypes
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -69,12 +70,11 @@ def worth_compiling(device: torch.device, flops_per_process: float) -> bool:
     return flops_per_process > {"cpu": 3e14, "cuda": 5e15}.get(device.type, float("inf"))
 
 
-def compile_or_fall_back(model: nn.Module, rehearse: Callable[[nn.Module], None], insist: bool) -> nn.Module:
-    """torch.compile fails at the first call, not when it wraps, so `rehearse` makes that call here."""
+@contextmanager
+def compiler_fallback(insist: bool) -> Iterator[None]:
+    """Turns the compiler's failure into a warning, or if the user asked for compiling into a short error."""
     try:
-        compiled: Any = torch.compile(model, dynamic=False)
-        rehearse(compiled)
-        return compiled
+        yield
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
@@ -82,7 +82,6 @@ def compile_or_fall_back(model: nn.Module, rehearse: Callable[[nn.Module], None]
         if insist:
             raise UserError(f"{problem}. Install what it lacks, or pass --compile=False.") from None
         note(f"{problem}; going on without it")
-        return model
 
 
 def flops_per_token(model: nn.Module, cfg: Any) -> int:

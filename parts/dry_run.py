@@ -18,8 +18,9 @@ def project_run(run: Run, update: Callable[[], object]) -> None:
         times.append(time.monotonic() - began)
     seconds, memory = statistics.median(times), peak_memory(run.world.device)
     steps, tokens = max(0, run.cfg.max_iters - run.progress.step), run.data.rows_per_step * run.cfg.block_size
+    run.world.leave()
     if run.world.rank == 0:
-        print("\n".join(run.summary))
+        print(run.summary)
         print(f"step time: {seconds:.3f} s, or {tokens / seconds:,.0f} tokens/s")
         print(f"peak memory: {memory / 1e9:.2f} GB a process" if memory else "peak memory: not known on this system")
         print(

@@ -67,12 +67,12 @@ def evaluate(model: Transformer, data: Data, rows: int, stop: object) -> dict[st
     return metrics
 
 
-def is_healthy(model: Transformer, batch: Batch, autocast: torch.autocast) -> bool:
+def is_healthy(model: Transformer, data: Data, autocast: torch.autocast) -> bool:
     """Whether these weights give a finite loss and finite gradients, in a plain pass without side effects."""
     model.eval()
     with autocast:
-        objective = model(*batch).objective
+        objective = model(*data.example(1)).objective
     model.train()
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     gradients = [g for g in torch.autograd.grad(objective, weights, allow_unused=True) if g is not None]
-    return bool(torch.nn.utils.get_total_norm([objective.detach(), *weights, *gradients]).isfinite())
+    return not data.world.any(not torch.nn.utils.get_total_norm([objective, *weights, *gradients]).isfinite())

@@ -50,8 +50,8 @@ class _Int8Linear(nn.Module):
 
 def speed_up_decoding(model: nn.Module, int8: bool = False) -> None:
     """Change `model`, already on its device, in place. It can no longer be trained or saved."""
-    for parent in list(model.modules()):
-        for name, layer in list(parent.named_children()):
-            if isinstance(layer, nn.Linear) and layer.weight.numel() >= (2**12 if int8 else 2**17):
-                if int8 or layer.weight.is_cpu:
-                    setattr(parent, name, _Int8Linear(layer) if int8 else _SplitLinear(layer))
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, nn.Linear) and int8 and min(layer.weight.shape) >= 16:  # routers and the like stay exact
+            model.set_submodule(name, _Int8Linear(layer))
+        elif isinstance(layer, nn.Linear) and layer.weight.is_cpu and layer.weight.numel() >= 2**17:
+            model.set_submodule(name, _SplitLinear(layer))

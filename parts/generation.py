@@ -18,6 +18,10 @@ class Generator:
     speculatively: a draft counts only if sampling picks the same token anyway, so the text is as without it.
     """
 
+    _tokens: Tensor  # (rows, T) the context; the cache holds a prefix of it
+    _last_hidden: Tensor | None  # the state from which the last token was drawn
+    _ahead: list[tuple[Tensor, Tensor, Tensor]]  # each drafted token, with the state and the logits after it
+
     def __init__(
         self,
         model: Transformer,
@@ -101,9 +105,7 @@ class Generator:
         self._sampler.random.set_state(state["random"])
 
     def _set_context(self, tokens: Tensor) -> None:
-        self._tokens, self._cache.length = tokens, 0  # the cache holds a prefix of the tokens
-        self._last_hidden: Tensor | None = None
-        self._ahead: list[tuple[Tensor, Tensor, Tensor]] = []  # a drafted token, and the state and logits after it
+        self._tokens, self._cache.length, self._last_hidden, self._ahead = tokens, 0, None, []
 
     @torch.inference_mode()
     def _next_logits(self) -> Tensor:  # (rows, V)

@@ -82,7 +82,7 @@ def _read_weights(name: str) -> dict[str, torch.Tensor]:
         files = files or sorted(model_folder(name, [pattern]).glob(pattern))
     if not files:
         raise UserError(f"{name} has no weights: neither model.safetensors nor pytorch_model.bin.")
-    weights = {}
+    weights: dict[str, torch.Tensor] = {}
     for file in files:
         safetensors = import_extra("safetensors.torch", "reading this model") if file.suffix != ".bin" else None
         try:

@@ -47,7 +47,8 @@ def import_tokenizer(name: str) -> Tokenizer:
     if not (definition := read_json(folder / "tokenizer.json")):
         raise UserError(f"{name} has neither tokenizer.json nor tokenizer.model. Save its tokenizer there.")
     config = read_json(folder / "config.json")
-    start, end = (np.ravel(config.get(key)).tolist()[0] for key in ("bos_token_id", "eos_token_id"))
+    start, end = config.get("bos_token_id"), config.get("eos_token_id")
+    end = end[0] if isinstance(end, list) else end
     wrapped = {"definition": definition, "boundary_id": end if start is None else start, "end_id": end}
     return load_tokenizer("huggingface", json.dumps(wrapped).encode())
 

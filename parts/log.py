@@ -30,7 +30,7 @@ class Log:
     """Every rank may call it; only rank 0 writes."""
 
     def __init__(self, run: Run, model: Transformer, dtype: torch.dtype) -> None:
-        self.run = run
+        self.run, self.model = run, model
         peak = None if run.cfg.variants else peak_flops(run.world.device, dtype)  # a variant's FLOPs are not counted
         self.peak_tokens_per_s = peak and peak * run.world.size / flops_per_token(model, run.cfg)
         self.timed_tokens, self.timed_seconds = 0.0, 0.0
@@ -57,6 +57,8 @@ class Log:
         record |= {"stage": run.data.mixture.stage(progress.step - 1)} if run.cfg.curriculum else {}
         if self.bar is not None:
             self.bar.update()
+        if progress.skipped_in_a_row:
+            self.say(f"step {progress.step} skipped: its loss or gradients are not finite")
         return record
 
     def write(self, record: dict[str, Any]) -> None:
@@ -86,19 +88,20 @@ class Log:
             self.say(f"step {record['step']}/{self.run.cfg.max_iters} | " + " | ".join(figures))
         if scores:
             self.say(f"step {record['step']} evaluated | " + " | ".join(scores))
+        if scores and self.run.cfg.sample_tokens and math.isfinite(record["val_loss"]):
+            self._sample()
         if self.trackers:
             self.trackers.write(record)
 
-    def sample(self, model: Transformer) -> None:
-        if self.writes:
-            from parts.generation import Generator
+    def _sample(self) -> None:
+        from parts.generation import Generator
 
-            generator = Generator(model.eval(), self.run.data.tokenizer, seed=self.run.progress.step)
-            self.say("sample: " + "".join(texts[0] for texts in generator.stream(self.run.cfg.sample_tokens)))
-            model.train()
+        generator = Generator(self.model.eval(), self.run.data.tokenizer, seed=self.run.progress.step)
+        self.say("sample: " + "".join(texts[0] for texts in generator.stream(self.run.cfg.sample_tokens)))
+        self.model.train()
 
-    def conclude(self, finished: bool) -> None:
-        cfg, progress = self.run.cfg, self.run.progress
+    def conclude(self) -> None:
+        cfg, progress, finished = self.run.cfg, self.run.progress, self.run.finished and not self.run.evaluation_due
         how = "finished" if progress.step >= cfg.max_iters else "out of patience, so stopped early"
         self.say(f"{how if finished else 'stopped'} at step {progress.step}, saved in {cfg.out_dir}")
         if not finished:

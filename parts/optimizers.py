@@ -21,7 +21,7 @@ def build_other_optimizer(model: Transformer, groups: list[dict[str, Any]], cfg:
         if cfg.optimizer_args:
             raise UserError("muon takes no optimizer_args. Its settings are --muon_lr and --muon_momentum.")
         return _build_muon(model, groups, cfg)
-    classes = {key.lower(): value for key, value in vars(torch.optim).items() if inspect.isclass(value)}
+    classes: dict[str, Any] = {key.lower(): kind for key, kind in vars(torch.optim).items() if inspect.isclass(kind)}
     del classes["optimizer"]
     if name in _UNSUITABLE:
         raise UserError(f"the optimizer {cfg.optimizer} does not suit this loop: {_UNSUITABLE[name]}. Choose another.")

@@ -105,7 +105,8 @@ class Reader:
         self, records: Iterator[tuple[str, Any]], source: object
     ) -> Iterator[tuple[list[str] | None, str]]:
         """One item for each record: its text, or None where it has none to give."""
-        head, head_chars = [], 0
+        head: list[tuple[str, Any]] = []
+        head_chars = 0
         while len(head) < 200 and head_chars < 2**22 and (item := next(records, None)):
             head.append(item)
             head_chars += len(str(item[1]))

@@ -43,10 +43,10 @@ class Positions(nn.Module):
     def forward(self, x: Tensor, ctx: Context) -> Tensor:
         return x + self.table[ctx.positions]
 
-    def _load_from_state_dict(self, stored: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if prefix + "table" in stored:  # fine-tuning may shorten the context
-            stored[prefix + "table"] = stored[prefix + "table"][: len(self.table)]
-        super()._load_from_state_dict(stored, prefix, *args, **kwargs)
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if prefix + "table" in state_dict:  # fine-tuning may shorten the context
+            state_dict[prefix + "table"] = state_dict[prefix + "table"][: len(self.table)]
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 class GeluMLP(nn.Module):

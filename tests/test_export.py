@@ -1,0 +1,243 @@
+"""Exports against their real consumers, and models that come in from transformers."""
+
+import json
+import shutil
+import struct
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from helpers import AWKWARD, Process, column, randomised, run, saved, stories, train
+
+from parts.checkpoint import load_model
+
+SHAPES = {
+    "tied": {},
+    "grouped": {"n_kv_head": 2, "tie_embeddings": False},
+    "window": {"window": 20},
+    "qk_norm": {"qk_norm": True, "n_kv_head": 1},
+    "both": {"qk_norm": True, "window": 20, "rope_theta": 500},
+    "gpt2": {"variants": "classic"},
+    "sinusoids": {"variants": "classic,jepa,mtp", "positions": "sinusoidal", "tie_embeddings": False},
+}
+GREEDY = {"temperature": 0, "max_new_tokens": 70}
+TEXTS = AWKWARD + stories(3, seed=4)
+
+
+@pytest.fixture(scope="module")
+def runs(dataset, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+
+    def get(name):
+        if not (folder / name).exists():
+            if "variants" in SHAPES[name]:
+                pytest.importorskip("variants.classic")
+            train(dataset, folder / name, n_head=4, block_size=96, max_iters=60, eval_interval=0, **SHAPES[name])
+        return folder / name
+
+    return get
+
+
+def assert_transformers_agrees(source, folder, texts):
+    model, tokenizer = load_model(str(source))
+    theirs, their_tokenizer = (
+        transformers.AutoModelForCausalLM.from_pretrained(folder),
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
+    tokens = torch.randint(tokenizer.vocab_size, (2, 96))
+    torch.testing.assert_close(theirs(tokens).logits, model.logits(tokens), atol=1e-4, rtol=0)
+    for text in texts:
+        ids = [tokenizer.boundary_id] * (tokenizer.boundary_id is not None) + tokenizer.encode(text).tolist()
+        assert their_tokenizer(text).input_ids == ids and their_tokenizer.decode(ids, skip_special_tokens=True) == text
+    for prompt in ("A fox", "My sister hid two apples. The end"):
+        ids = theirs.generate(**their_tokenizer(prompt, return_tensors="pt"), max_new_tokens=60, do_sample=False)[0]
+        ours = run("sample.py", ckpt=source, start=prompt, temperature=0, max_new_tokens=60).out
+        assert ours == their_tokenizer.decode(ids, skip_special_tokens=True) + "\n"
+    back, same_tokenizer = load_model(str(folder))
+    assert (
+        torch.equal(back.logits(tokens), model.logits(tokens)) and same_tokenizer.fingerprint == tokenizer.fingerprint
+    )
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_hf(runs, tmp_path, name):
+    process = run("export.py", ckpt=runs(name), format="hf", out=tmp_path)
+    assert ("leaving out jepa and mtp" in process.err) == (name == "sinusoids")
+    assert_transformers_agrees(runs(name), tmp_path, TEXTS)
+
+
+@pytest.mark.parametrize("kind", ["char", "lengthmax", "no boundary"])
+def test_hf_with_other_tokenizers(corpus, char_dataset, tmp_path, kind):
+    if kind != "no boundary":
+        run("prepare.py", input=corpus, out_dir=tmp_path / "data", tokenizer=kind, vocab_size=330)
+    train(
+        char_dataset if kind == "no boundary" else tmp_path / "data",
+        tmp_path / "run",
+        block_size=96,
+        max_iters=60,
+        eval_interval=0,
+    )
+    run("export.py", ckpt=tmp_path / "run", out=tmp_path / "hf")
+    assert_transformers_agrees(
+        tmp_path / "run", tmp_path / "hf", TEXTS if kind == "lengthmax" else [" A\n\n fox ", *stories(3)]
+    )
+    for target in ("gguf", "llama2c"):
+        Process("export.py", ckpt=tmp_path / "run", format=target, out=tmp_path / "no").is_refused(target, "tokenizer")
+
+
+def llama_cpp(program, model, prompt, *options):
+    if not shutil.which(program):
+        pytest.skip(f"llama.cpp's {program} is not on the PATH")
+    (file := model.with_suffix(".txt")).write_bytes(prompt.encode())
+    command = [program, "-m", model, "-f", file, "--no-escape", *options]
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout.decode()
+
+
+def llama_cpp_greedy(model, prompt, count):
+    exact = ["--temp", "0", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "-no-cnv"]
+    return (
+        llama_cpp("llama-completion", model, prompt, "-n", str(count), *exact)
+        .removesuffix("\n\n")
+        .removesuffix(" [end of text]\n")
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tied", "grouped", "qk_norm", "gpt2", "sinusoids"])
+def test_gguf_in_llama_cpp(runs, tmp_path, name):
+    model, tokenizer = tmp_path / "f32.gguf", load_model(str(runs(name)))[1]
+    for dtype in ("f32", "f16", "q8_0"):
+        run("export.py", ckpt=runs(name), format="gguf", out=tmp_path / f"{dtype}.gguf", dtype=dtype)
+    for text in [text for text in TEXTS if text and "\u2581" not in text and "\0" not in text]:
+        ids = llama_cpp("llama-tokenize", model, text, "--ids", "--no-parse-special")
+        assert json.loads(ids) == [1, *tokenizer.encode(text)]
+    for prompt in ("A fox", "My sister hid two apples. The end"):
+        assert (
+            llama_cpp_greedy(model, prompt, 70) + "\n"
+            == " " + run("sample.py", ckpt=runs(name), start=prompt, **GREEDY).out
+        )
+    for dtype in ("f16", "q8_0"):
+        assert llama_cpp_greedy(tmp_path / f"{dtype}.gguf", "My sis", 2) == llama_cpp_greedy(model, "My sis", 2)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16", "q8_0"])
+def test_gguf_in_transformers(runs, tmp_path, dtype):
+    run("export.py", ckpt=runs("grouped"), format="gguf", out=tmp_path / "model.gguf", dtype=dtype)
+    theirs, tokens = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file="model.gguf"),
+        torch.randint(330, (1, 96)),
+    )
+    tolerance = {"f32": 1e-4, "f16": 0.02, "q8_0": 0.3}[dtype]
+    torch.testing.assert_close(
+        theirs(tokens).logits, load_model(str(runs("grouped")))[0].logits(tokens), atol=tolerance, rtol=0
+    )
+
+
+@pytest.mark.parametrize("name", ["tied", "grouped"])
+def test_llama2c_files_read_by_their_format(runs, tmp_path, name):
+    """The files' layout, run with RoPE as complex multiplication of neighbouring channels."""
+    run("export.py", ckpt=runs(name), format="llama2c", out=tmp_path / "model.bin")
+    (model, tokenizer), tokens = load_model(str(runs(name))), torch.randint(330, (96,))
+    with open(tmp_path / "model.bin", "rb") as file:
+        c, f, n, heads, kv_heads, vocab, length = struct.unpack("<7i", file.read(28))
+        d = c // heads
+        shapes = [(abs(vocab), c), (n, c), (n, c, c), (n, kv_heads * d, c), (n, kv_heads * d, c), (n, c, c), (n, c)]
+        shapes += [(n, f, c), (n, c, f), (n, f, c), (c,), (length, d)] + [(-vocab, c)] * (vocab < 0)
+        tensors = [torch.from_numpy(np.fromfile(file, "<f4", np.prod(shape))).view(shape) for shape in shapes]
+        assert not file.read()
+    turns = torch.polar(torch.ones(96, d // 2), torch.arange(96)[:, None] / 10000 ** (torch.arange(0, d, 2) / d))
+    x = tensors[0][tokens]
+    for norm1, wq, wk, wv, wo, norm2, w1, w2, w3 in zip(*tensors[1:10], strict=True):
+        q, k, v = ((torch.rms_norm(x, (c,), norm1, 1e-5) @ w.T).view(96, -1, d).transpose(0, 1) for w in (wq, wk, wv))
+        q, k = (torch.view_as_real(torch.complex(t[..., ::2], t[..., 1::2]) * turns).flatten(2) for t in (q, k))
+        y = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        x = x + y.transpose(0, 1).flatten(1) @ wo.T
+        h = torch.rms_norm(x, (c,), norm2, 1e-5)
+        x = x + (torch.nn.functional.silu(h @ w1.T) * (h @ w3.T)) @ w2.T
+    logits = torch.rms_norm(x, (c,), tensors[10], 1e-5) @ tensors[-1 if vocab < 0 else 0].T
+    torch.testing.assert_close(logits, model.logits(tokens[None])[0], atol=1e-4, rtol=0)
+    with open(tmp_path / "model.tokenizer.bin", "rb") as file:
+        longest, texts = (
+            struct.unpack("<i", file.read(4))[0],
+            [file.read(struct.unpack("<fi", file.read(8))[1]) for _ in range(330)],
+        )
+        assert not file.read() and longest == max(map(len, texts)) and texts[259:] == tokenizer.pieces[259:]
+
+
+def test_what_a_format_cannot_hold_is_refused(runs, tmp_path):
+    torch.save(
+        saved(runs("tied")) | {"settings": saved(runs("tied"))["settings"] | {"variants": "hrm"}}, tmp_path / "hrm.pt"
+    )
+    for source, target, word in [
+        (tmp_path / "hrm.pt", "hf", "hrm"),
+        (runs("window"), "gguf", "sliding window"),
+        (runs("both"), "llama2c", "sliding window; qk_norm; a rope_theta"),
+        (runs("gpt2"), "llama2c", "classic"),
+    ]:
+        Process("export.py", ckpt=source, format=target, out=tmp_path / "out").is_refused(word)
+    assert [path.name for path in tmp_path.iterdir()] == ["hrm.pt"]
+    Process("export.py", "--overwrite", ckpt=runs("tied"), format="gguf", out=tmp_path / "hrm.pt").is_refused("exists")
+
+
+def test_a_transformers_folder_is_fine_tuned_or_refused_by_name(runs, dataset, corpus, tmp_path):
+    sizes = {
+        "vocab_size": 384,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+    }
+    theirs = randomised(transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_key_value_heads=2)))
+    theirs.save_pretrained(folder := tmp_path / "llama", max_shard_size="40KB")
+    shutil.copy(dataset / "tokenizer.model", folder)
+    tokens = torch.randint(384, (1, 96))
+    torch.testing.assert_close(load_model(str(folder))[0].logits(tokens), theirs(tokens).logits, atol=1e-4, rtol=0)
+    run("prepare.py", input=corpus, tokenizer=folder, out_dir=tmp_path / "data")
+    settings = {"max_iters": 20, "block_size": 32, "warmup_iters": 0, "eval_interval": 10, "eval_iters": 1}
+    run("train.py", init_from=folder, dataset=tmp_path / "data", out_dir=tmp_path / "run", **settings)
+    before = json.loads(run("evaluate.py", "--json", ckpt=folder, dataset=tmp_path / "data").out)["loss"]
+    assert before > column(tmp_path / "run", "val_loss")[0] > column(tmp_path / "run", "val_loss")[1]
+    config = json.loads((folder / "config.json").read_text())
+    for change, word in (({"rope_parameters": {"rope_type": "yarn"}}, "rope_scaling"), ({"model_type": "t5"}, "t5")):
+        (folder / "config.json").write_text(json.dumps(config | change))
+        Process("sample.py", ckpt=folder).is_refused(word)
+
+
+def test_a_vocabulary_beyond_uint16_is_refused(corpus, tmp_path):
+    definition = {
+        "model": {"type": "BPE", "vocab": {f"w{n}": n for n in range(70_000)}},
+        "decoder": {"type": "ByteLevel"},
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(definition))
+    Process("prepare.py", input=corpus, tokenizer=tmp_path, out_dir=tmp_path / "data").is_refused("70,000", "uint16")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"])
+@torch.no_grad()
+def test_published_models(name, tmp_path):
+    (model, tokenizer), their_tokenizer = load_model(name), transformers.AutoTokenizer.from_pretrained(name)
+    for text in TEXTS:
+        assert (
+            tokenizer.encode(text).tolist() == their_tokenizer.encode(text)
+            and tokenizer.decode(tokenizer.encode(text)) == text
+        )
+    tokens = torch.tensor([their_tokenizer.encode(" ".join(stories(9)))[:100]])
+    expected = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(tokens).logits
+    torch.testing.assert_close(model.logits(tokens), expected, atol=5e-4, rtol=1e-5)
+    run("export.py", ckpt=name, format="gguf", out=tmp_path / "model.gguf")
+    ours = run("sample.py", ckpt=name, start="In 1999 the wren", temperature=0, max_new_tokens=20).out
+    assert llama_cpp_greedy(tmp_path / "model.gguf", "In 1999 the wren", 20) + "\n" == ours
+
+
+@pytest.mark.slow
+def test_a_nanogpt_folder_of_gpt2_tokens(tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+    for split, seed in (("train", 0), ("val", 1)):
+        np.array([t for text in stories(40, seed) for t in [*tokenizer.encode(text), 50256]], np.uint16).tofile(
+            tmp_path / f"{split}.bin"
+        )
+    train(tmp_path, tmp_path / "run", max_iters=100, eval_interval=0)
+    assert run("sample.py", ckpt=tmp_path / "run", start="Old", temperature=0, max_new_tokens=1).out == "Old Tom\n"

@@ -1,0 +1,182 @@
+"""Kills, signals, full disks, divergence and damaged data, with real processes."""
+
+import os
+import random
+import shutil
+import signal
+import time
+
+import pytest
+import torch
+from helpers import (
+    assert_close_runs,
+    assert_same_run,
+    column,
+    free_port,
+    metrics,
+    run,
+    sabotage,
+    saved,
+    snapshot,
+    start_ranks,
+    start_training,
+    torchrun,
+    train,
+    wait_until,
+)
+
+
+def kill_until_done(dataset, folder, kills, **settings):
+    settings |= {"max_iters": 12 * kills, "dropout": 0.1, "save_interval": 1, "eval_interval": 3, "keep_last": 2}
+    train(dataset, folder / "whole", **settings)
+    rng, out_dir = random.Random(kills), folder / "killed"
+    for _ in range(kills):
+        process = start_training(dataset, out_dir, **settings)
+        sign = rng.choice(["compile: ", "step ", "evaluated", ".tmp"])
+        wait_until(lambda: sign in f"{process.err} {process.out} {list(out_dir.glob('*'))}")  # noqa: B023
+        time.sleep(rng.choice([0, rng.random() * 0.03]))
+        assert process.send(signal.SIGKILL).wait().code == -signal.SIGKILL
+    train(dataset, out_dir, **settings)
+    assert_same_run(folder / "whole", out_dir)
+    assert sorted(os.listdir(out_dir)) == sorted(os.listdir(folder / "whole"))
+
+
+@pytest.mark.parametrize("kills", [5, pytest.param(34, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("settings", [{}, {"optimizer": "muon"}, {"dtype": "float16"}], ids=str)
+def test_kills_at_any_moment_change_nothing(dataset, domains, tmp_path, settings, kills):
+    kill_until_done({str(dataset): 2, str(domains): 1}, tmp_path, kills, **settings)
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT"])
+@pytest.mark.parametrize("during", ["training", "not training"])
+def test_a_signal_to_one_rank_saves_and_stops_all(dataset, tmp_path, name, during):
+    settings = {"dropout": 0.1, "ranks": 2}
+    fault = sabotage(tmp_path, f"step == 7 and rank == 1 and {during} and os.kill(os.getpid(), signal.{name})")
+    assert "stopped at step 8" in train(dataset, tmp_path / "parts", fault, **settings).out
+    assert saved(tmp_path / "parts")["step"] == 8 and len(column(tmp_path / "parts", "val_loss")) == 1
+    train(dataset, tmp_path / "parts", **settings)
+    train(dataset, tmp_path / "whole", **settings)
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_a_second_ctrl_c_leaves_at_once(dataset, tmp_path):
+    process = start_training(
+        dataset,
+        tmp_path / "run",
+        sabotage(tmp_path, "step == 5 and print('stuck', flush=True) or step == 5 and time.sleep(999)"),
+    )
+    wait_until(lambda: "stuck" in process.out)
+    process.send(signal.SIGINT)
+    wait_until(lambda: "Ctrl-C again" in process.err)
+    assert process.send(signal.SIGINT).wait(60).code == 130 and saved(tmp_path / "run")["step"] == 4
+
+
+def test_max_minutes_belongs_to_one_invocation(dataset, tmp_path):
+    train(dataset, tmp_path, max_minutes=1e-6)
+    assert saved(tmp_path)["step"] == 1
+    run("train.py", "--resume", out_dir=tmp_path)
+    assert saved(tmp_path)["step"] == 12
+
+
+def test_a_full_disk_leaves_the_earlier_checkpoint_whole(dataset, tmp_path):
+    out_dir = tmp_path / "run"
+    train(dataset, out_dir, stop_after=4)
+    before = (out_dir / "latest.pt").read_bytes()
+    (tmp_path / "limit.py").write_text("import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (99999, 99999))")
+    start_training(dataset, out_dir, tmp_path / "limit.py").is_refused("File too large", "intact")
+    assert (out_dir / "latest.pt").read_bytes() == before and not list(out_dir.glob("*.tmp"))
+    train(dataset, out_dir)
+    assert column(out_dir, "step") == list(range(1, 13))
+
+
+def test_an_unwritable_out_dir_is_found_before_training(dataset, tmp_path):
+    (tmp_path / "file").touch()
+    assert "step" not in start_training(dataset, tmp_path / "file" / "run").is_refused("cannot write").out
+
+
+def test_one_ranks_nan_makes_all_skip(dataset, tmp_path):
+    fault = sabotage(tmp_path, "factor = float('nan') if training and rank == 1 and step in (4, 5) else 1")
+    process = train(dataset, tmp_path / "run", fault, ranks=2, snapshot_interval=2, max_skipped=3)
+    assert column(tmp_path / "run", "skipped") == [0] * 4 + [1] + [2] * 7 and "step 5 skipped" in process.out
+    weights = [saved(tmp_path / "run", f"snapshot_{step:08d}.pt")["model"]["norm.weight"] for step in (4, 6, 8)]
+    assert torch.equal(weights[0], weights[1]) and not torch.equal(weights[1], weights[2])
+
+
+@pytest.mark.parametrize("settings", [{}, {"stop_after": 7}, {"dtype": "float16"}, {"optimizer": "muon"}], ids=str)
+def test_a_diverged_attempt_leaves_the_run_as_it_was(dataset, tmp_path, settings):
+    train(dataset, tmp_path / "whole")
+    train(dataset, out_dir := tmp_path / "run", stop_after=6)
+    before = snapshot(out_dir)
+    attempt = start_training(
+        dataset, out_dir, "--resume", learning_rate=1e30, save_interval=1, max_skipped=3, **settings
+    )
+    attempt.is_refused("diverged", "--learning_rate")
+    assert snapshot(out_dir) | {"metrics.jsonl": 0} == before | {"metrics.jsonl": 0}
+    train(dataset, out_dir)
+    assert_same_run(tmp_path / "whole", out_dir)
+
+
+def test_a_second_run_on_one_folder_is_refused_until_the_first_is_gone(dataset, tmp_path):
+    first = start_training(dataset, tmp_path / "run", sabotage(tmp_path, "step == 5 and time.sleep(999)"))
+    wait_until(lambda: len(metrics(tmp_path / "run")) == 5)
+    start_training(dataset, tmp_path / "run").is_refused("another run is using")
+    start_training(dataset, tmp_path / "run", "--overwrite").is_refused("another run is using")
+    first.send(signal.SIGKILL).wait()
+    assert "from step 4" in train(dataset, tmp_path / "run").err
+
+
+@pytest.mark.parametrize(
+    ("damage", "word"),
+    [(None, "is missing"), (b"\1\0", "has 2 bytes"), (b"\xff" * 10000, "id 65535")],
+    ids=["missing", "short", "id"],
+)
+def test_a_damaged_shard_is_named(dataset, tmp_path, damage, word):
+    shard = shutil.copytree(dataset, tmp_path / "data") / "train_00001.bin"
+    shard.write_bytes(damage) if damage else shard.unlink()
+    start_training(shard.parent, tmp_path / "run").is_refused(shard.name, word)
+
+
+def test_more_processes_than_rows_is_refused(dataset, tmp_path):
+    for process in start_ranks(2, dataset, tmp_path, batch_size=1):
+        process.is_refused("2 processes", "1 rows")
+
+
+def test_torchrun_prints_a_mistake_once(tmp_path):
+    output = torchrun("--standalone --nproc_per_node=3", dataset="mistyped", out_dir=tmp_path).communicate(timeout=200)[
+        0
+    ]
+    assert output.count("there is no dataset") == 1
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
+def test_ending_torchrun_saves_the_run(dataset, tmp_path, name):
+    out_dir = tmp_path / "run"
+    launcher = torchrun(
+        "--standalone --nproc_per_node=2", dataset=dataset, out_dir=out_dir, max_iters=10**6, eval_interval=0
+    )
+    wait_until(lambda: metrics(out_dir))
+    launcher.send_signal(getattr(signal, name))
+    assert "stopped at step" in launcher.communicate(timeout=100)[0]
+    assert saved(out_dir)["step"] == column(out_dir, "step")[-1]
+
+
+@pytest.mark.parametrize("rendezvous", ["static", "c10d"])
+def test_two_machines_survive_a_killed_worker(dataset, tmp_path, rendezvous):
+    train(dataset, tmp_path / "whole")
+    once = f"step == 6 and rank == 1 and not os.path.exists({str(tmp_path / 'died')!r})"
+    fault = sabotage(tmp_path, f"if {once}: os.mkdir({str(tmp_path / 'died')!r}); os.kill(os.getpid(), 9)")
+    options = f"--nnodes=2 --nproc_per_node=1 --max-restarts=3 --rdzv-backend={rendezvous} --rdzv-endpoint=127.0.0.1:{free_port()}"
+    # With fixed ranks the second machine gets a folder of its own, to show that it neither needs nor writes one.
+    folders = [tmp_path / "run", tmp_path / ("other" if rendezvous == "static" else "run")]
+    launchers = [
+        torchrun(f"{options} --node-rank={node}", fault, "--overwrite", dataset=dataset, out_dir=folders[node])
+        for node in (0, 1)
+    ]
+    try:
+        output = "".join(launcher.communicate(timeout=150)[0] for launcher in launchers)
+    finally:
+        for launcher in launchers:
+            launcher.terminate()
+    assert [launcher.returncode for launcher in launchers] == [0, 0] and "from step 4" in output, output
+    assert not (tmp_path / "other").exists()
+    assert_close_runs(tmp_path / "whole", tmp_path / "run")

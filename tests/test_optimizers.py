@@ -1,0 +1,85 @@
+import pytest
+import torch
+import transformers
+from helpers import column, randomised, start_training, train
+
+from parts.assembly import build_model
+from parts.muon import Muon, orthogonalise
+from train import Settings, _build_optimizer, learning_rate_at
+
+
+@pytest.mark.parametrize("schedule", ["cosine", "wsd", "constant"])
+def test_schedules_match_transformers_after_warmup(schedule):
+    cfg = Settings(schedule=schedule, learning_rate=1.0, warmup_iters=10, max_iters=100)
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    theirs = {
+        "cosine": lambda: transformers.optimization.get_cosine_with_min_lr_schedule_with_warmup(
+            optimizer, 10, 100, min_lr=0.1
+        ),
+        "wsd": lambda: transformers.get_wsd_schedule(optimizer, 10, 40, 100, decay_type="linear", min_lr_ratio=0.1),
+        "constant": lambda: transformers.get_constant_schedule_with_warmup(optimizer, 10),
+    }[schedule]().lr_lambdas[0]
+    expected = [(step + 1) / 10 for step in range(10)] + [theirs(step) for step in range(10, 100)]
+    assert [learning_rate_at(step, cfg) for step in range(100)] == pytest.approx(expected)
+    assert learning_rate_at(500, cfg) == pytest.approx(1 if schedule == "constant" else 0.1)
+
+
+@pytest.mark.parametrize("warmup", [0, 12, 50])
+def test_any_warmup_gives_a_rate_above_zero(dataset, tmp_path, warmup):
+    process = train(dataset, tmp_path, warmup_iters=warmup)
+    assert min(column(tmp_path, "lr")) > 0
+    assert ("never reaches its peak" in process.err) == (max(column(tmp_path, "lr")) < 0.01) == (warmup == 50)
+
+
+def test_orthogonalise_keeps_the_singular_vectors_and_evens_the_values():
+    torch.manual_seed(0)
+    for matrices in (torch.randn(3, 16, 48), torch.randn(3, 48, 16)):
+        u, _, vh = torch.linalg.svd(matrices, full_matrices=False)
+        core = u.mT @ orthogonalise(matrices, torch.float32) @ vh.mT
+        torch.testing.assert_close(core, torch.eye(16).expand(3, -1, -1), atol=0.35, rtol=0)
+        torch.testing.assert_close(core.triu(1), torch.zeros_like(core), atol=1e-4, rtol=0)
+
+
+def test_muon_follows_torchs_muon_and_adamw():
+    torch.manual_seed(0)
+    start = [torch.randn(shape) for shape in ((24, 8), (24, 8), (8, 16), (5, 8), (8,))]
+    ours, theirs = ([weight.clone().requires_grad_() for weight in start] for _ in range(2))
+    shared = {"lr": 0.02, "weight_decay": 0.3}
+    groups = [{"params": ours[:3], "muon": True} | shared, {"params": ours[3:]} | shared]
+    optimizers = [Muon(groups, 0.9, (0.8, 0.9), torch.float32), torch.optim.Muon(theirs[:3], momentum=0.9, **shared)]
+    optimizers.append(torch.optim.AdamW(theirs[3:], betas=(0.8, 0.9), **shared))
+    for _ in range(5):
+        for one, other in zip(ours, theirs, strict=True):
+            one.grad = torch.randn_like(one)
+            other.grad = one.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours[:3], theirs[:3], atol=3e-3, rtol=0)  # torch's works in bf16
+    torch.testing.assert_close(ours[3:], theirs[3:])
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon", "SGD"])
+def test_every_parameter_is_in_one_group_and_only_matrices_decay(name):
+    model = randomised(build_model({"n_embd": 32, "variants": "classic,hrm", "qk_norm": True}))
+    groups = _build_optimizer(model, Settings(optimizer=name)).param_groups
+    names = {weight: name for name, weight in model.named_parameters()}
+    assert sorted(names[weight] for group in groups for weight in group["params"]) == sorted(names.values())
+    for group in groups:
+        for name in map(names.get, group["params"]):
+            assert (group["weight_decay"] == 0) == any(word in name for word in ("norm", "bias", ".gate"))
+            assert not (group.get("muon") and ("embedding" in name or "positions" in name))
+
+
+@pytest.mark.parametrize(("name", "arguments"), [("sgd", {"momentum": 0.9}), ("NAdam", {}), ("Adafactor", {})])
+def test_torch_optimizers_train_and_resume(dataset, tmp_path, name, arguments):
+    for out_dir, stop in (("whole", 0), ("parts", 5), ("parts", 0)):
+        train(dataset, tmp_path / out_dir, optimizer=name, optimizer_args=arguments, stop_after=stop)
+    assert column(tmp_path / "whole", "loss") == column(tmp_path / "parts", "loss")
+    assert column(tmp_path / "whole", "val_loss")[-1] < column(tmp_path / "whole", "val_loss")[0]
+
+
+def test_unsuitable_optimizers_are_refused(dataset, tmp_path):
+    start_training(dataset, tmp_path, optimizer="LBFGS").is_refused("LBFGS", "several times a step")
+    start_training(dataset, tmp_path, optimizer="adamm").is_refused("Did you mean adam")
+    for name in ("sgd", "adamw"):
+        start_training(dataset, tmp_path, optimizer=name, optimizer_args={"moment": 1}).is_refused("moment")

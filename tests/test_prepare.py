@@ -1,0 +1,173 @@
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import sentencepiece
+from helpers import ROOT, Process, run, snapshot, start_training, stories, train, wait_until, write_jsonl, write_text
+
+
+def meta_of(folder):
+    return json.loads((folder / "meta.json").read_text())
+
+
+def shards_of(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("*.bin")}
+
+
+def documents_of(folder, split):
+    """Decoded by sentencepiece itself."""
+    ids = np.concatenate([np.fromfile(path, "<u2") for path in sorted(folder.glob(f"{split}_*.bin"))])
+    model = sentencepiece.SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
+    assert ids[0] == 1 and len(ids) == meta_of(folder)["splits"][split]["tokens"]
+    return [model.decode(part[1:].tolist()) for part in np.split(ids, np.flatnonzero(ids == 1)[1:])]
+
+
+def test_the_shards_hold_every_document_once(dataset):
+    splits = {split: documents_of(dataset, split) for split in ("train", "val")}
+    assert sorted(splits["train"] + splits["val"]) == sorted(stories(400)) and 20 < len(splits["val"]) < 60
+    for split, documents in splits.items():
+        counts = meta_of(dataset)["splits"][split]
+        assert (counts["documents"], counts["bytes"]) == (len(documents), len("".join(documents).encode()))
+
+
+def test_formats_and_workers_give_identical_shards(dataset, tmp_path):
+    source = write_jsonl(tmp_path / "a.jsonl", [{"content": text} for text in [*stories(400), None]])
+    summary = run(
+        "prepare.py",
+        input=source,
+        out_dir=tmp_path / "d",
+        vocab_size=330,
+        val_fraction=0.1,
+        shard_tokens=5000,
+        workers=2,
+    ).out
+    assert shards_of(tmp_path / "d") == shards_of(dataset)
+    assert all(words in summary for words in ("bytes a token", "mean document length", "used", "without text: 1"))
+
+
+def test_validation_shares_nothing_with_training_or_the_tokenizer(tmp_path):
+    val = [f"{'zzzq ' * 99}{n}" for n in range(5)]
+    texts = {
+        "input": write_text(tmp_path / "a.txt", stories(50) + val),
+        "val_input": write_text(tmp_path / "v.txt", val),
+    }
+    assert "also validation documents: 5" in run("prepare.py", **texts, out_dir=tmp_path / "d").out
+    assert documents_of(tmp_path / "d", "train") == stories(50) and documents_of(tmp_path / "d", "val") == val
+    assert b"zz" not in (tmp_path / "d" / "tokenizer.model").read_bytes()
+    run("prepare.py", input=write_text(tmp_path / "twice.txt", stories(30) * 2), out_dir=tmp_path / "e")
+    assert not set(documents_of(tmp_path / "e", "train")) & set(documents_of(tmp_path / "e", "val"))
+
+
+def test_one_long_document_gives_up_its_tail(tmp_path):
+    text = " ".join(stories(5000))
+    process = run(
+        "prepare.py",
+        input=write_text(tmp_path / "a.txt", [text]),
+        out_dir=tmp_path / "d",
+        val_fraction=0.1,
+        vocab_size=9999,
+    )
+    (head,), (tail,) = (documents_of(tmp_path / "d", split) for split in ("train", "val"))
+    assert head + tail == text and len(tail) == pytest.approx(len(text) / 10, abs=1) and "shrinks" in process.err
+
+
+def test_max_tokens_caps_the_training_split(corpus, tmp_path):
+    run("prepare.py", input=corpus, out_dir=tmp_path, max_tokens=3000)
+    counts = meta_of(tmp_path)["splits"]["train"]
+    assert 2999 <= counts["tokens"] <= 3000 and counts["bytes"] == len(
+        "".join(documents_of(tmp_path, "train")).encode()
+    )
+
+
+def test_a_dataset_is_replaced_only_on_request_and_only_by_a_whole_one(corpus, tmp_path):
+    out_dir = tmp_path / "d"
+    run("prepare.py", input=corpus, out_dir=out_dir, shard_tokens=2000)
+    before = snapshot(out_dir)
+    assert "up to date" in run("prepare.py", input=corpus, out_dir=out_dir, shard_tokens=2000).out
+    Process("prepare.py", input=corpus, out_dir=out_dir, vocab_size=300).is_refused("--overwrite")
+    (tmp_path / "bad.txt").write_bytes(corpus.read_bytes() + b"\xff")
+    Process("prepare.py", "--overwrite", input=tmp_path / "bad.txt", out_dir=out_dir).is_refused("undecodable")
+    assert snapshot(out_dir) == before
+    run("prepare.py", "--overwrite", input=corpus, out_dir=out_dir, tokenizer="char")
+    assert sorted(os.listdir(out_dir)) == [".lock", "characters.json", "meta.json", "train_00000.bin", "val_00000.bin"]
+
+
+def test_a_killed_prepare_goes_on_from_its_last_shard(dataset, tmp_path):
+    source = write_jsonl(tmp_path / "a.jsonl", [{"text": t, "kind": len(t) % 3} for t in stories(30_000)])
+    settings = {
+        "input": source,
+        "tokenizer": dataset / "tokenizer.model",
+        "domain_field": "kind",
+        "shard_tokens": 20_000,
+    }
+    run("prepare.py", **settings, out_dir=tmp_path / "whole")
+    for shard in ("train_00005.bin", "train_00020.bin"):
+        process = Process("prepare.py", **settings, out_dir=tmp_path / "parts")
+        wait_until((tmp_path / "parts" / ".partial" / shard).exists)
+        process.send(signal.SIGKILL).wait()
+        assert not (tmp_path / "parts" / "meta.json").exists()
+    assert "continuing" in run("prepare.py", **settings, out_dir=tmp_path / "parts").err
+    assert shards_of(tmp_path / "parts") == shards_of(tmp_path / "whole")
+    assert meta_of(tmp_path / "parts") == meta_of(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"input": "mistyped.txt"}, "no file or folder mistyped.txt"),
+        ({"vocab_size": 100}, "vocab_size must be"),
+        ({"vocab_size": 65537}, "65536"),
+        ({"tokenizer": "missing.model"}, "no tokenizer"),
+        ({"tokenizer": __file__}, "cannot be read"),
+        ({"encoding": "klingon"}, "no encoding"),
+        ({"domain_field": "kind"}, "plain text"),
+    ],
+)
+def test_mistakes_leave_no_dataset(corpus, tmp_path, settings, words):
+    Process("prepare.py", **{"input": corpus, "out_dir": tmp_path} | settings).is_refused(words)
+    assert not (tmp_path / "meta.json").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory figures")
+def test_memory_is_flat_on_one_enormous_line(tmp_path):
+    block = " ".join(stories(6000)).replace("\n", " ").encode()
+    with open(tmp_path / "line.txt", "wb") as file:
+        file.writelines([block] * 400)
+    code = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); print(resource.getrusage(-1).ru_maxrss)"
+    command = [
+        sys.executable,
+        ROOT / "prepare.py",
+        f"--input={tmp_path}/line.txt",
+        f"--out_dir={tmp_path}/d",
+        "--workers=2",
+    ]
+    kilobytes = subprocess.run([sys.executable, "-c", code, *command], capture_output=True, check=True).stdout.split()[
+        -1
+    ]
+    assert int(kilobytes) < 200_000 < len(block) * 400 / 1000
+
+
+def test_a_nanogpt_folder_trains_and_samples(tmp_path):
+    text = "".join(stories(100))
+    stoi = {character: index for index, character in enumerate(sorted(set(text), reverse=True))}
+    for name, part in (("train.bin", text[:-500]), ("val.bin", text[-500:])):
+        np.array([stoi[character] for character in part], np.uint16).tofile(tmp_path / name)
+    (tmp_path / "meta.pkl").write_bytes(
+        pickle.dumps({"vocab_size": len(stoi), "stoi": stoi, "itos": dict(enumerate(stoi))})
+    )
+    train(tmp_path, tmp_path / "run", max_iters=150, eval_interval=0)
+    assert run("sample.py", ckpt=tmp_path / "run", start="My sis", temperature=0, max_new_tokens=3).out == "My sister\n"
+
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    (tmp_path / "meta.pkl").write_bytes(pickle.dumps(Trap()))
+    start_training(tmp_path, tmp_path / "other").is_refused("meta.pkl", "only plain data")
+    assert not (tmp_path / "sprung").exists()

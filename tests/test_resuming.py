@@ -1,0 +1,150 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import Process, assert_close_runs, assert_same_run, column, run, saved, snapshot, start_training, train
+
+from parts.checkpoint import load_model
+
+FORMAT_1 = Path(__file__).parent / "format1"
+
+
+@pytest.fixture
+def half_done(dataset, tmp_path):
+    train(dataset, tmp_path / "run", stop_after=6)
+    return tmp_path / "run"
+
+
+@pytest.mark.parametrize("settings", [{}, {"optimizer": "muon"}, {"dtype": "float16"}, {"ranks": 3}], ids=str)
+def test_thirty_steps_equal_three_times_ten(dataset, tmp_path, settings):
+    settings |= {"max_iters": 30, "dropout": 0.2}
+    train(dataset, tmp_path / "whole", **settings)
+    for stop in (10, 20, 0):
+        process = train(dataset, tmp_path / "parts", **settings, stop_after=stop)
+    assert "from step 20" in process.err
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+    assert column(tmp_path / "parts", "seconds") == sorted(column(tmp_path / "parts", "seconds"))
+
+
+def test_other_process_counts_and_micro_batches(dataset, tmp_path):
+    train(dataset, tmp_path / "whole")
+    train(dataset, tmp_path / "parts", ranks=2, stop_after=3)
+    train(dataset, tmp_path / "parts", ranks=3, stop_after=7, batch_size=1, gradient_accumulation_steps=6)
+    train(dataset, tmp_path / "parts", batch_size=3, gradient_accumulation_steps=2)
+    assert_close_runs(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_a_finished_run_changes_no_file(dataset, half_done):
+    run("train.py", init_from="resume", out_dir=half_done)
+    before = snapshot(half_done)
+    assert saved(half_done)["step"] == 12 and "is finished" in train(dataset, half_done).err
+    assert snapshot(half_done) == before
+
+
+def test_changed_settings_need_resume_and_are_listed(dataset, half_done):
+    before = snapshot(half_done)
+    start_training(dataset, half_done, learning_rate=0.5, max_iters=20).is_refused(
+        "learning_rate", "max_iters", "--resume"
+    )
+    assert snapshot(half_done) == before
+    process = run("train.py", "--resume", out_dir=half_done, learning_rate=1e-4, beta2=0.5, stop_after=8)
+    assert "learning_rate (0.01 -> 0.0001)" in process.err and "min_lr" in process.err
+    assert max(column(half_done, "lr")[6:]) < 1e-4
+    run("train.py", "--resume", out_dir=half_done, max_iters=20)
+    settings = saved(half_done)["settings"]
+    assert (settings["beta2"], settings["n_embd"], settings["lr_decay_iters"]) == (0.5, 32, 20)
+
+
+def test_shape_tokenizer_and_data_cannot_change(half_done, char_dataset, domains):
+    for settings, word in [
+        ({"n_embd": 64}, "n_embd (32 -> 64)"),
+        ({"rope_theta": 5}, "rope_theta"),
+        ({"dataset": char_dataset}, "the tokenizer"),
+        ({"dataset": f"{domains}:code"}, "the data"),
+        ({"variants": "hrm"}, "variants"),
+    ]:
+        Process("train.py", "--resume", out_dir=half_done, **settings).is_refused(word)
+
+
+def test_a_moved_dataset_and_a_moved_run_are_accepted(dataset, half_done, tmp_path):
+    train(dataset, tmp_path / "whole")
+    train(shutil.copytree(dataset, tmp_path / "elsewhere"), half_done.rename(tmp_path / "moved"))
+    assert_same_run(tmp_path / "whole", tmp_path / "moved")
+
+
+def test_resume_without_a_checkpoint_is_an_error(dataset, tmp_path):
+    start_training(dataset, tmp_path / "nothing", "--resume").is_refused("no checkpoint")
+    assert not (tmp_path / "nothing").exists()
+
+
+def test_overwrite_discards_unless_a_scheduler_restarted_the_job(dataset, half_done):
+    start_training("mistyped", half_done, "--overwrite").is_refused("mistyped")
+    for stop, name in ((7, "SLURM_RESTART_COUNT"), (8, "TORCHELASTIC_RESTART_COUNT")):
+        assert f"from step {stop - 1}" in train(dataset, half_done, "--overwrite", env={name: "1"}, stop_after=stop).err
+    train(dataset, half_done, "--overwrite", n_layer=1, stop_after=2)
+    assert column(half_done, "step") == [1, 2] and not (half_done / "best.pt").exists()
+
+
+def test_a_users_own_config_py_is_not_replaced(dataset, tmp_path):
+    (tmp_path / "config.py").write_text("seed = 1")
+    start_training(dataset, tmp_path).is_refused("config.py")
+
+
+def test_recent_saves_and_snapshots(dataset, tmp_path):
+    train(dataset, tmp_path, save_interval=1, keep_last=2, snapshot_interval=5)
+    steps = {path.name: saved(tmp_path, path.name)["step"] for path in tmp_path.glob("*_*.pt")}
+    kept = [("recent", 11), ("recent", 12), ("snapshot", 5), ("snapshot", 10)]
+    assert steps == {f"{kind}_{step:08d}.pt": step for kind, step in kept}
+
+
+@pytest.mark.parametrize("damage", ["cut", "flipped", "foreign"])
+def test_a_damaged_checkpoint_falls_back_or_is_named(dataset, half_done, tmp_path, damage):
+    def spoil(path):
+        data = bytearray(path.read_bytes())
+        data[len(data) // 2 : len(data) // 2 + 200] = b"\x01" * 200
+        torch.save({"model": {}}, path) if damage == "foreign" else path.write_bytes(
+            data[: 999 if damage == "cut" else None]
+        )
+
+    spoil(half_done / "latest.pt")
+    Process("sample.py", ckpt=half_done / "latest.pt").is_refused("latest.pt", "damaged")
+    assert "best.pt, from step 4" in train(dataset, half_done).err
+    train(dataset, tmp_path / "whole")
+    assert_same_run(tmp_path / "whole", half_done)
+    for name in ("latest.pt", "best.pt"):
+        spoil(half_done / name)
+    start_training(dataset, half_done).is_refused("damaged", "--overwrite")
+
+
+def test_opening_a_checkpoint_runs_no_code(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    torch.save({"format": 1, "step": 0, "model": Trap()}, tmp_path / "latest.pt")
+    Process("sample.py", ckpt=tmp_path).is_refused("not a wrenlm checkpoint")
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_newer_formats_are_refused(dataset, half_done, tmp_path):
+    torch.save(saved(half_done) | {"format": 2}, half_done / "latest.pt")
+    start_training(dataset, half_done).is_refused("format 2", "Update")
+    meta = shutil.copytree(dataset, tmp_path / "data") / "meta.json"
+    meta.write_text(json.dumps(json.loads(meta.read_text()) | {"format": 2}))
+    start_training(meta.parent, tmp_path / "new").is_refused("format 2", "Update")
+
+
+def test_format_1_still_loads_resumes_and_gives_its_logits(tmp_path):
+    expected, folder = (
+        json.loads((FORMAT_1 / "expected.json").read_text()),
+        shutil.copytree(FORMAT_1, tmp_path / "copy"),
+    )
+    model, tokenizer = load_model(str(folder / "run"))
+    assert tokenizer.encode(expected["text"]).tolist() == expected["ids"]
+    logits = model.logits(torch.tensor([expected["ids"]]))[0, -1]
+    torch.testing.assert_close(logits, torch.tensor(expected["last_logits"]), atol=1e-4, rtol=0)
+    run("train.py", "--resume", out_dir="run", device="cpu", cwd=folder)
+    assert column(folder / "run", "loss")[-5:] == pytest.approx(expected["later_losses"], rel=1e-4)

@@ -1,0 +1,136 @@
+import re
+import sys
+from dataclasses import asdict, fields
+
+import pytest
+import torch
+from helpers import ROOT, Process, run
+
+import prepare
+import train
+from configurator import build, configure, read_arguments
+from parts.assembly import build_model, with_variant_settings
+from parts.errors import UserError
+
+
+@pytest.fixture
+def command_line(monkeypatch):
+    return lambda *arguments: monkeypatch.setattr(sys, "argv", ["script.py", *map(str, arguments)])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "key", "expected"),
+    [
+        (["--out_dir=1+1="], "out_dir", "1+1="),
+        (["--out_dir=123"], "out_dir", "123"),
+        (["--out_dir", "-"], "out_dir", "-"),
+        (["--dropout=0"], "dropout", 0.0),
+        (["--compile=false"], "compile", False),
+        (["--compile", "auto"], "compile", "auto"),
+        (["--max_iters=1e4"], "lr_decay_iters", 10000),
+        (["--batch_size", "8"], "batch_size", 8),
+        (["--batch-size=8"], "batch_size", 8),
+        (["--resume"], "resume", True),
+        (["--resume", ROOT / "config/42M.py"], "n_embd", 512),
+        (["--n_embd=64", "config/42M.py"], "n_embd", 512),
+        (["config/42M.py", "--n_embd=96"], "mlp_hidden", 256),
+        (["--dataset={'a': 1}"], "dataset", {"a": 1}),
+        (["--dataset=123"], "dataset", "123"),
+        (["--variants=['a', 'b']"], "variants", ["a", "b"]),
+    ],
+)
+def test_ways_to_write_a_setting(command_line, arguments, key, expected):
+    command_line(*arguments)
+    value = getattr(configure(train.Settings), key)
+    assert value == expected and type(value) is type(expected)
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--n_layers=2", "Did you mean n_layer?"),
+        ("--max_iters=1.5", "max_iters must be a whole number"),
+        ("--learning_rate=nan", "learning_rate must be a number"),
+        ("--batch_size=-1", "batch_size must be"),
+        ("--batch_size", "batch_size must be"),
+        ("--dtype=int4", "float32 or bfloat16"),
+        ("--n_head=5", "multiple of n_head"),
+        ("--n_kv_head=3", "multiple of n_kv_head"),
+        ("n_layer=2", "--key=value"),
+    ],
+)
+def test_mistakes_are_named(command_line, argument, message):
+    command_line(argument)
+    with pytest.raises(UserError, match=re.escape(message)):
+        configure(train.Settings)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("n_layre = 2", "Did you mean n_layer"),
+        ("seed = 1\nseed = 1 / 0", "line 2: ZeroDivision"),
+        ("\n\nseed = = 1", "line 3"),
+    ],
+)
+def test_mistakes_in_a_config_file(command_line, tmp_path, text, message):
+    (tmp_path / "mine.py").write_text(text)
+    command_line(tmp_path / "mine.py")
+    with pytest.raises(UserError, match=message):
+        configure(train.Settings)
+
+
+def test_a_config_file_may_have_helpers(command_line, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import os.path\nfrom math import pi\n_n = 2\ndef twice(x): return 2 * x\nseed = twice(_n) + int(pi)"
+    )
+    command_line(tmp_path / "mine.py")
+    assert configure(train.Settings).seed == 7
+
+
+@pytest.mark.parametrize("script", ["prepare", "train", "sample", "evaluate", "export", "plot"])
+def test_help_explains_every_key(script):
+    text = run(f"{script}.py", "--help").out
+    for entry in fields(__import__(script).Settings):
+        assert re.search(rf"^  --{entry.name}=\S+ +\S+", text, re.MULTILINE), entry.name
+    assert ("--moe_experts=6" in text) == (script == "train")
+
+
+def test_a_missing_dataset_comes_with_its_command():
+    Process("train.py", "config/42M.py").is_refused("python prepare.py config/data/tinystories.py")
+    Process("train.py", dataset="mine").is_refused("python prepare.py --input=", "--out_dir=data/mine")
+
+
+def preset(command_line, name, **more):
+    command_line(f"config/{name}.py")
+    given = read_arguments(train.Settings)
+    cfg = build(with_variant_settings(train.Settings, given.get("variants", "")), given | more)
+    with torch.device("meta"):
+        return cfg, build_model(asdict(cfg))
+
+
+@pytest.mark.parametrize("name", [path.stem for path in sorted((ROOT / "config").glob("*.py"))])
+def test_every_preset_builds_and_runs(command_line, name):
+    cfg, model = preset(command_line, name, vocab_size=512 if name == "260K" else 32000)
+    tokens = torch.zeros(1, cfg.block_size, dtype=torch.long, device="meta")
+    assert model(tokens, tokens).objective.requires_grad and cfg.warmup_iters < cfg.max_iters
+    if size := re.fullmatch(r"(\d+)([KM]).*", name):
+        named = int(size[1]) * {"K": 1e3, "M": 1e6}[size[2]]
+        assert sum(weight.numel() for weight in model.parameters()) == pytest.approx(named, rel=0.02)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "config" / "data").glob("*.py")), ids=lambda path: path.stem)
+def test_every_data_preset_is_valid_and_lands_under_its_name(command_line, path):
+    command_line(path)
+    assert configure(prepare.Settings).out_dir == f"data/{path.stem}"
+
+
+def test_the_42M_recipe(command_line):
+    cfg, model = preset(command_line, "42M", vocab_size=32000)
+    pinned = {"dataset": "tinystories", "n_embd": 512, "n_layer": 8, "n_head": 8, "n_kv_head": 8, "mlp_hidden": 1376}
+    pinned |= {"block_size": 256, "tie_embeddings": True, "batch_size": 32, "gradient_accumulation_steps": 16}
+    pinned |= {"max_iters": 100_000, "warmup_iters": 1000, "learning_rate": 5e-4, "min_lr": 0, "schedule": "cosine"}
+    pinned |= {"lr_decay_iters": 100_000, "optimizer": "adamw", "beta1": 0.9, "beta2": 0.95, "weight_decay": 0.1}
+    pinned |= {"grad_clip": 1, "eval_iters": 100, "eval_interval": 2000, "patience": 15, "variants": "", "dropout": 0}
+    assert {key: getattr(cfg, key) for key in pinned} == pinned
+    assert sum(weight.numel() for weight in model.parameters()) == 41_689_600

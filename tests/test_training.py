@@ -1,0 +1,214 @@
+import json
+import math
+import os
+import pty
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import (
+    ROOT,
+    TINY,
+    Process,
+    assert_close_runs,
+    assert_same_run,
+    column,
+    flags,
+    metrics,
+    run,
+    sabotage,
+    saved,
+    snapshot,
+    start_training,
+    stories,
+    train,
+    write_text,
+)
+
+from parts.assembly import build_model
+from parts.batches import open_data
+from parts.checkpoint import load_model
+from parts.processes import World
+from train import Settings
+
+
+@pytest.fixture(scope="module")
+def reference(dataset, tmp_path_factory):
+    out_dir = tmp_path_factory.mktemp("reference")
+    train(dataset, out_dir)
+    return out_dir
+
+
+def test_the_loop_equals_a_textbook_loop(dataset, reference):
+    cfg = Settings(**saved(reference)["settings"])
+    data = open_data(cfg, World(torch.device("cpu")))
+    torch.manual_seed(cfg.seed)
+    model = build_model(vars(cfg))
+    groups = [{"params": [p], "weight_decay": 0.1 * (p.dim() > 1)} for p in model.parameters()]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
+    for step, line in enumerate(metrics(reference)):
+        (batch,) = data.micro_batches(step)
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model.logits(batch.tokens).flatten(0, 1), batch.targets.flatten())
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for group in optimizer.param_groups:
+            group["lr"] = line["lr"]
+        optimizer.step()
+        assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
+        assert (line["step"], line["tokens"]) == (step + 1, (step + 1) * 6 * 16) and "mfu" not in line
+    assert step == 11
+    torch.testing.assert_close(saved(reference)["model"], model.state_dict(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("ranks", "batch_size"), [(1, 1), (1, 2), (2, 6), (3, 1), (4, 1)])
+def test_processes_and_accumulation_change_nothing(dataset, reference, tmp_path, ranks, batch_size):
+    passes = 6 // batch_size
+    train(
+        dataset, tmp_path, ranks=ranks, batch_size=batch_size, gradient_accumulation_steps=passes, eval_iters=2 * passes
+    )
+    assert_close_runs(tmp_path, reference)
+
+
+def test_evaluating_and_sampling_leave_the_weights_alone(dataset, tmp_path):
+    train(dataset, tmp_path / "a", dropout=0.1, eval_interval=0)
+    process = train(dataset, tmp_path / "b", dropout=0.1, eval_interval=1, sample_tokens=8)
+    torch.testing.assert_close(saved(tmp_path / "a")["model"], saved(tmp_path / "b")["model"], rtol=0, atol=0)
+    assert process.out.count("sample: ") == 12
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_stays_near_full(dataset, reference, tmp_path, dtype):
+    assert f"dtype: {dtype}" in train(dataset, tmp_path, dtype=dtype).err
+    assert column(tmp_path, "loss") == pytest.approx(column(reference, "loss"), rel=0.01)
+    assert column(tmp_path, "loss") != column(reference, "loss")
+
+
+def test_fp16_overflow_costs_no_step(dataset, tmp_path):
+    train(
+        dataset, tmp_path / "run", sabotage(tmp_path, "factor = 1e4 if training else 1"), dtype="float16", max_skipped=1
+    )
+    assert saved(tmp_path / "run")["scaler"]["scale"] < 2**12 and column(tmp_path / "run", "skipped") == [0] * 12
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_compiled_equals_eager(dataset, reference, tmp_path, ranks):
+    assert "compile: on" in train(dataset, tmp_path, compile=True, ranks=ranks).err
+    assert_close_runs(tmp_path, reference)
+
+
+def test_without_a_compiler_auto_goes_on_and_true_fails(dataset, reference, tmp_path):
+    (tmp_path / "long.py").write_text("from parts import devices\ndevices.worth_compiling = lambda *_: True")
+    command = [sys.executable, ROOT / "train.py", tmp_path / "long.py", *flags(TINY | {"dataset": dataset})]
+    env = os.environ | {"CXX": str(tmp_path / "missing"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    auto, insisting = (
+        subprocess.run(
+            [*command, f"--out_dir={tmp_path / name}", f"--compile={name}"], env=env, capture_output=True, text=True
+        )
+        for name in ("auto", "true")
+    )
+    assert auto.stderr.count("going on without it") == 1
+    assert_same_run(tmp_path / "auto", reference)
+    assert insisting.returncode == 1 and "--compile=False" in insisting.stderr and "Traceback" not in insisting.stderr
+
+
+def test_patience_stops_the_run_and_the_best_is_kept(dataset, tmp_path):
+    arguments = dataset, tmp_path / "run", sabotage(tmp_path, "factor = -1 if step >= 6 else 1")
+    settings = {"eval_interval": 2, "patience": 3, "max_iters": 99, "beta1": 0}
+    train(*arguments, **settings, stop_after=9)
+    assert "out of patience" in train(*arguments, **settings).out
+    losses = column(tmp_path / "run", "val_loss")
+    assert np.argmin(losses) == len(losses) - 4
+    assert saved(tmp_path / "run", "best.pt")["step"] == saved(tmp_path / "run")["step"] - 6
+    assert "is finished" in train(*arguments, **settings).err
+
+
+def test_config_py_repeats_the_run_and_keeps_text_as_text(dataset, tmp_path):
+    name = "x'\"\nimport os; os._exit(7) #\\"
+    train(dataset, tmp_path / "a", wandb_run_name=name, epochs=0.05, variants="")
+    run("train.py", tmp_path / "a" / "config.py", out_dir=tmp_path / "b")
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+    assert saved(tmp_path / "b")["settings"]["wandb_run_name"] == name
+
+
+def test_evaluate_scores_every_token_once(trained, tmp_path):
+    documents = stories(7, seed=5)
+    model, tokenizer = load_model(str(trained))
+    ids = torch.tensor([1] + [token for text in documents for token in [*tokenizer.model.encode(text), 1]])
+    with torch.no_grad():
+        logits = torch.cat([model.logits(window[None])[0] for window in ids[:-1].split(32)])
+    loss, size = F.cross_entropy(logits, ids[1:]).item(), len("".join(documents).encode())
+    expected = {"loss": loss, "perplexity": math.exp(loss), "tokens": len(ids) - 1, "bytes": size}
+    expected["accuracy"] = (logits.argmax(-1) == ids[1:]).float().mean().item()
+    expected["bits_per_byte"] = loss * (len(ids) - 1) / math.log(2) / size
+    result = run("evaluate.py", "--json", ckpt=trained, input=write_text(tmp_path / "t.txt", documents), batch_size=3)
+    assert json.loads(result.out) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["dataset", "char_dataset"])
+def test_training_and_evaluate_agree_on_the_validation_split(request, tmp_path, name):
+    train(request.getfixturevalue(name), tmp_path, eval_iters=0, ranks=2)
+    result = json.loads(run("evaluate.py", "--json", ckpt=tmp_path / "latest.pt").out)
+    for key in ("loss", "accuracy", "bits_per_byte"):
+        assert metrics(tmp_path)[-1][f"val_{key}"] == pytest.approx(result[key], rel=1e-5)
+
+
+def test_dry_run_reports_and_writes_nothing(dataset, reference, tmp_path):
+    report = train(dataset, tmp_path / "new", dry_run=True).out
+    assert all(word in report for word in ("parameters", "96 tokens", "epochs", "step time", "memory", "projected"))
+    before = snapshot(reference)
+    train(dataset, reference, dry_run=True, overwrite=True)
+    assert not (tmp_path / "new").exists() and snapshot(reference) == before
+
+
+def test_a_terminal_gets_a_bar_and_a_log_gets_lines(dataset, tmp_path):
+    assert (
+        "\r" not in (process := train(dataset, tmp_path / "log")).out + process.err
+        and "step 7/12 | loss" in process.out
+    )
+    reader, terminal = pty.openpty()
+    command = [sys.executable, ROOT / "train.py", *flags(TINY | {"dataset": dataset, "out_dir": tmp_path / "bar"})]
+    subprocess.run(["stty", "cols", "150", "rows", "30"], stdin=terminal, check=True)
+    subprocess.run(command, stdout=subprocess.DEVNULL, stderr=terminal, check=True)
+    os.set_blocking(reader, False)
+    assert "12/12" in b"".join(iter(open(reader, "rb", buffering=0).read, None)).decode()  # noqa: SIM115
+
+
+def test_clear_errors_before_training(dataset, tmp_path):
+    start_training(dataset, tmp_path, block_size=10**6).is_refused("needs at least 1000001")
+    start_training(dataset, tmp_path, device="cuda:99").is_refused("cuda:99", "--device=cpu")
+    start_training(dataset, tmp_path, init_std=1e30).is_refused("not finite before any training")
+    start_training(dataset, tmp_path, sabotage(tmp_path, "self.head.weight.new_empty(2**58)")).is_refused(
+        "--batch_size"
+    )
+
+
+def test_a_plain_run_needs_none_of_the_optional_files(dataset, reference, tmp_path):
+    core = "assembly batches checkpoint devices errors evaluation files log mixture processes resolving run run_folder shards tokenizer"
+    for name in ["train.py", "model.py", "configurator.py", *(f"parts/{part}.py" for part in core.split())]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / name)
+    subprocess.run(
+        [sys.executable, "train.py", *flags(TINY | {"dataset": dataset, "out_dir": "run"})], cwd=tmp_path, check=True
+    )
+    assert_same_run(tmp_path / "run", reference)
+
+
+def test_fine_tuning_starts_afresh_from_the_weights(dataset, char_dataset, trained, tmp_path):
+    before, common = snapshot(trained), {"dataset": dataset, "init_from": trained, "max_iters": 6, "log_interval": 1}
+    source = shutil.copytree(trained, tmp_path / "source")
+    run("train.py", **common | {"init_from": source}, out_dir=tmp_path / "a", block_size=16, stop_after=3)
+    shutil.rmtree(source)
+    assert "from step 3" in run("train.py", **common | {"init_from": source}, out_dir=tmp_path / "a", block_size=16).err
+    assert column(tmp_path / "a", "step") == [1, 2, 3, 4, 5, 6] and saved(tmp_path / "a")["optimizer"][0]["step"] == 6
+    assert column(tmp_path / "a", "loss")[0] < column(trained, "loss")[0] / 2
+    Process("train.py", **common, out_dir=tmp_path / "b", n_layer=3).is_refused("n_layer (2 -> 3)")
+    Process("train.py", **common | {"dataset": char_dataset}, out_dir=tmp_path / "b").is_refused(
+        f"--tokenizer={trained}"
+    )
+    Process("train.py", "--overwrite", **common, out_dir=trained).is_refused("another --out_dir")
+    assert snapshot(trained) == before

@@ -1,0 +1,138 @@
+"""Each shipped variant against its equations, written out the slow way. A deleted variant's tests are skipped."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from helpers import column, randomised, run, start_training, train
+
+from model import Cache, Context
+from parts.assembly import build_model
+from parts.checkpoint import load_model
+from parts.generation import Generator
+from parts.hf_layout import to_hf
+from parts.sampling import Sampling
+
+TOKENS = torch.arange(140).view(2, 70) * 7 % 64
+STATES = torch.randn(2, 70, 32, generator=torch.Generator().manual_seed(0))
+
+
+def small(name, **settings):
+    pytest.importorskip(f"variants.{name}")
+    shape = {"vocab_size": 64, "block_size": 70, "n_layer": 1, "n_head": 2, "n_embd": 32}
+    return randomised(build_model(shape | {"variants": name} | settings))
+
+
+def test_classic_is_gpt2():
+    model = small("classic", n_layer=2)
+    theirs = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=64, n_positions=70, n_embd=32, n_layer=2, n_head=2)
+    )
+    theirs.load_state_dict(to_hf(model.state_dict(), vars(model.config) | {"variants": "classic"}), strict=False)
+    torch.testing.assert_close(model.logits(TOKENS), theirs.eval()(TOKENS).logits, atol=1e-5, rtol=0)
+
+
+def test_latent_is_deepseeks_attention_and_caches_only_the_latent():
+    model = small("latent", d_latent=12, d_rope=8, d_query_latent=10, norm_eps=1e-6)
+    ranks = {"kv_lora_rank": 12, "q_lora_rank": 10, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
+    sizes = {
+        "vocab_size": 64,
+        "hidden_size": 32,
+        "intermediate_size": 8,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+    }
+    theirs = transformers.DeepseekV3Model(
+        transformers.DeepseekV3Config(**ranks, **sizes, num_hidden_layers=1, rope_interleave=False)
+    )
+    attention, ours = theirs.layers[0].self_attn, model.blocks[0].attention
+    names = {"q_a_proj": "query_down", "q_a_layernorm": "query_norm", "q_b_proj": "query", "o_proj": "out"}
+    names |= {"kv_a_proj_with_mqa": "down", "kv_a_layernorm": "latent_norm", "kv_b_proj": "up"}
+    attention.load_state_dict({f"{name}.weight": getattr(ours, our_name).weight for name, our_name in names.items()})
+    expected = attention(STATES, theirs.rotary_emb(STATES, torch.arange(70)[None]), None)[0]
+    cache = Cache(70)
+    torch.testing.assert_close(ours(STATES, Context(TOKENS, cache=cache)), expected, atol=1e-5, rtol=0)
+    assert sum(buffer.numel() for buffer in cache.buffers.values()) == 2 * 70 * (12 + 8)
+
+
+def test_moe_equals_the_dense_sum_but_runs_each_token_twice_only():
+    moe, ctx, rows = small("moe").blocks[0].mlp, Context(TOKENS, TOKENS), []
+    probs = moe.router(STATES).softmax(-1)
+    gates = 2 * F.normalize(probs * (probs >= probs.topk(2).values[..., 1:]), p=1, dim=-1)
+    dense = moe.shared(STATES, ctx) + sum(gates[..., [i]] * expert(STATES, ctx) for i, expert in enumerate(moe.experts))
+    for expert in moe.experts:
+        expert.register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
+    torch.testing.assert_close(moe(STATES, ctx), dense)
+    assert sum(rows) == 2 * 140 and [ctx.terms[f"moe_load/{i}"][1][0] * 280 for i in range(6)] == pytest.approx(rows)
+
+
+def test_idle_experts_hang_no_rank_and_settings_need_their_variant(dataset, tmp_path):
+    small("moe")
+    start_training(dataset, tmp_path, moe_experts=40).is_refused("--variants=moe")
+    train(dataset, tmp_path, ranks=2, variants="moe", moe_experts=40, moe_top_k=1, block_size=4, batch_size=2)
+    assert len(column(tmp_path, "moe_load/39")) == 12 and 0 in column(tmp_path, "moe_load/39")
+
+
+def test_mtp_and_jepa_add_their_weighted_terms():
+    small("jepa")
+    model, tokens, targets = small("mtp", variants="jepa,mtp", mtp_depth=2), TOKENS[:, :-1], TOKENS[:, 1:]
+    output, hidden = model(tokens, targets), model.hidden_states(Context(tokens))
+    first = model.extra_losses["mtp"].heads[0](hidden[:, :-1], model.embedding(TOKENS[:, 1:-1]))
+    torch.testing.assert_close(output.terms["mtp_1"], F.cross_entropy(model.head(first).mT, TOKENS[:, 2:]))
+    cosine = F.cosine_similarity(model.extra_losses["jepa"].net(hidden[:, :-4]), hidden[:, 4:], dim=-1)
+    torch.testing.assert_close(output.terms["jepa"], 1 - cosine.mean())
+    extra = 0.15 * (output.terms["mtp_1"] + output.terms["mtp_2"]) + 0.1 * output.terms["jepa"]
+    torch.testing.assert_close(output.objective, output.loss + extra)
+    assert model(tokens * 0, targets).terms["jepa_variance"] < 1e-6 < 0.3 < output.terms["jepa_variance"]
+
+
+def test_speculation_gives_the_same_text_in_fewer_passes(dataset, tmp_path):
+    small("mtp")
+    train(dataset, tmp_path, variants="mtp", max_iters=120, eval_interval=0, block_size=32)
+    model, tokenizer = load_model(str(tmp_path))
+    passes = []
+    model.norm.register_forward_hook(lambda *_: passes.append(1))
+    for sampling, rows in ((Sampling(0), 1), (Sampling(1.0, frequency_penalty=0.1), 1), (Sampling(0.5), 2)):
+        plain, drafting = (Generator(model, tokenizer, sampling, rows=rows, speculative=on) for on in (False, True))
+        expected = list(plain.stream(100, stop_at_end=False))
+        passes.clear()
+        assert list(drafting.stream(100, stop_at_end=False)) == expected
+        assert len(passes) == 100 - drafting.accepted and (drafting.accepted > 15 or rows > 1)
+    assert "of drafted tokens accepted" in run("sample.py", ckpt=tmp_path).err
+
+
+def test_hrm_starts_as_the_identity():
+    layer = small("hrm").after_blocks["hrm"]
+    assert not torch.equal(layer(STATES, None), STATES)
+    assert torch.equal(build_model({"variants": "hrm", "n_embd": 32}).after_blocks["hrm"](STATES, None), STATES)
+
+
+def test_the_mean_field_equals_kuramotos_pairwise_sum():
+    layer = small("oscillators").blocks[0].mlp
+    phase, expected = STATES[0, 0, :28], []
+    for coupling, ring in zip(layer.coupling, phase.split([4, 8, 16]), strict=True):
+        expected.append(coupling * (ring[None] - ring[:, None]).sin().mean(1))
+    torch.testing.assert_close(layer.pull(phase), torch.cat(expected))
+    assert (
+        build_model({"variants": "oscillators", "n_embd": 768, "n_layer": 1}).blocks[0].mlp.membership.sum(0)[-1] == 256
+    )
+
+
+def test_the_specialists_follow_the_delta_rule_token_by_token():
+    layer, ctx = small("oscillators", specialists=True).blocks[0].mlp.memories, Context(TOKENS[:1])
+    memory, reads, errors = torch.zeros(3, 16, 16), [], []
+    for x in STATES[0]:
+        share, (q, k, v) = layer.router(x).softmax(0)[:, None, None], layer.qkv(x).view(3, 48, 1).chunk(3, dim=1)
+        q, k = F.normalize(q, dim=1), F.normalize(k, dim=1)
+        reads.append((share * memory @ q).flatten())
+        errors.append(v - memory @ k)
+        memory = memory + share * errors[-1] @ k.mT
+    torch.testing.assert_close(layer(STATES[:1], ctx)[0], layer.out(torch.stack(reads)))
+    torch.testing.assert_close(ctx.terms["surprise"][1][0], torch.stack(errors).square().mean())
+
+
+def test_domain_learns_the_domain_and_needs_several(dataset, domains, tmp_path):
+    small("domain", n_source=2)
+    start_training(dataset, tmp_path, variants="domain").is_refused("--domain_field")
+    train(domains, tmp_path, variants="domain", max_iters=60, eval_interval=0)
+    assert sum(column(tmp_path, "domain_accuracy")[-10:]) > 7

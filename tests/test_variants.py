@@ -1,0 +1,122 @@
+"""What must hold for every file in variants/, a new one too: alone, and in stacks."""
+
+import importlib
+
+import pytest
+import torch
+from helpers import assert_close_runs, assert_same_run, column, randomised, start_training, train
+
+from model import Cache
+from parts.assembly import all_variants, build_model
+
+# Settings that reach more of a variant's code than its defaults do.
+OPTIONS = {
+    "latent": {"d_query_latent": 8, "n_kv_head": 1, "window": 7, "qk_norm": True},
+    "oscillators": dict.fromkeys(("rings", "controllers", "specialists", "fractal_seed"), True),
+    "classic": {"positions": "sinusoidal"},
+}
+
+
+def conflicts(name):
+    return getattr(importlib.import_module(f"variants.{name}"), "CONFLICTS", {})
+
+
+def stack(names):
+    """Each of `names` that combines with the earlier ones."""
+    chosen = []
+    for name in names:
+        if not any(other in conflicts(name) or name in conflicts(other) for other in chosen):
+            chosen.append(name)
+    return {"variants": ",".join(chosen)} | {
+        key: value for name in chosen for key, value in OPTIONS.get(name, {}).items()
+    }
+
+
+CASES = [{"variants": name} for name in all_variants()] + [stack([name]) for name in all_variants() if name in OPTIONS]
+CASES += [stack(all_variants()), stack(sorted(all_variants(), key=lambda name: not conflicts(name)))]
+
+
+@pytest.fixture(params=CASES, ids=lambda case: case["variants"] + "+" * (len(case) > 1))
+def case(request):
+    return request.param
+
+
+def small(case, **settings):
+    torch.manual_seed(0)
+    return build_model(
+        {"vocab_size": 64, "n_source": 2, "block_size": 80, "n_layer": 2, "n_head": 2, "n_embd": 32} | case | settings
+    )
+
+
+def batch(length=16):
+    ids = torch.randint(64, (2, length + 1))
+    return ids[:, :-1], ids[:, 1:], torch.tensor([0, 1])
+
+
+@torch.no_grad()
+def test_no_token_sees_the_future_or_another_row(case):
+    model, tokens = randomised(small(case)), batch(80)[0]
+    changed = (tokens + 1) % 64
+    changed[0, :30] = tokens[0, :30]
+    for mode in (model.train, model.eval):
+        before, after = mode().logits(tokens), model.logits(changed)
+        torch.testing.assert_close(before[0, :30], after[0, :30], atol=1e-5, rtol=0)
+        assert not torch.allclose(before[0, 30], after[0, 30])
+
+
+@torch.no_grad()
+def test_cached_decoding_equals_uncached(case):
+    model, tokens, cache = randomised(small(case)), batch(80)[0], Cache(80)
+    pieces = []
+    for piece in tokens.split([3, 1, 1, 66, 1, 8], dim=1):
+        model.logits((piece + 1) % 64, cache)  # a wrong draft, taken back
+        cache.length -= piece.size(1)
+        pieces.append(model.logits(piece, cache))
+    torch.testing.assert_close(torch.cat(pieces, dim=1), model.logits(tokens), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_every_parameter_gets_a_gradient_and_a_batch_is_overfitted(case, bf16):
+    model, inputs = small(case, activation_checkpointing=bf16), batch()
+    optimizer, reached = torch.optim.Adam(model.parameters(), 0.01), set()
+    for step in range(50):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            output = model(*inputs)
+        output.objective.backward()
+        optimizer.step()
+        reached |= {name for name, weight in model.named_parameters() if step < 5 and weight.grad.any()}
+    assert reached == {name for name, _ in model.named_parameters()} and output.loss < 0.2
+
+
+def test_resume_is_exact_and_two_ranks_equal_one(case, domains, tmp_path):
+    settings = case | {"max_iters": 6, "eval_interval": 0}
+    for name, stop in (("whole", 0), ("parts", 3), ("parts", 0)):
+        train(domains, tmp_path / name, **settings, stop_after=stop)
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+    train(domains, tmp_path / "ranks", **settings, ranks=2)
+    assert_close_runs(tmp_path / "whole", tmp_path / "ranks")
+
+
+@pytest.mark.slow
+def test_compiled_equals_eager(case):
+    torch.compiler.reset()
+    model, inputs = randomised(small(case, n_layer=1)).train(), batch()
+    outputs = [net(*inputs) for net in (model, torch.compile(model, dynamic=False))]
+    results = [(o.objective, o.terms, torch.autograd.grad(o.objective, list(model.parameters()))) for o in outputs]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+
+
+def test_mistakes_are_refused_by_name(dataset, tmp_path):
+    start_training(dataset, tmp_path, variants="no_such").is_refused("no variant no_such")
+    for name in all_variants():
+        for other in set(conflicts(name)) & set(all_variants()):
+            start_training(dataset, tmp_path, variants=f"{other},{name}").is_refused(name, other, "do not combine")
+
+
+def test_extra_terms_are_logged_apart_from_the_loss(dataset, tmp_path):
+    train(dataset, tmp_path / "plain")
+    train(dataset, tmp_path / "extra", z_loss=0.1, logit_penalty=0.1)
+    plain, extra = (column(tmp_path / name, "loss") for name in ("plain", "extra"))
+    assert plain[0] == extra[0] and plain[-1] != extra[-1]
+    assert len(column(tmp_path / "extra", "z_loss")) == len(column(tmp_path / "extra", "logit_penalty")) == 12
