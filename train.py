@@ -163,7 +163,8 @@ def _distribute_and_compile(model: Transformer, autocast: Any, run: Run) -> nn.M
     cfg, world, data = run.cfg, run.world, run.data
     net: Any = model
     if world.size > 1:
-        net = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
+        net = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        net.broadcast_buffers = False  # they are constants
         # DDP regroups gradients after its first pass. With that pass behind it, a resumed run rounds as any other.
         _accumulate(net, [data.example(1)], autocast, GradScaler(enabled=False), world)
     flops = devices.flops_per_token(model, cfg) * data.rows_per_step * cfg.block_size * cfg.max_iters / world.size

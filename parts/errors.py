@@ -63,7 +63,8 @@ def run_script(main: Callable[[], None], should_print: Callable[[bool], bool] = 
             if message is None:
                 raise
             print(f"error: {message}", file=sys.stderr, flush=True)
-    if "datasets" in sys.modules:  # a Parquet stream left early can hang or abort the interpreter's shutdown
+    # The threads of a Parquet stream left early, or of a process group, can hang or abort the interpreter's shutdown.
+    if "datasets" in sys.modules or os.environ.get("WORLD_SIZE", "1") != "1":
         sys.stdout.flush()
         os._exit(status)
     gc.freeze()  # spares the shutdown a sweep of all that torch imported

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ _RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30, 60)
 
 
 class HubDataset:
-    """hf:OWNER/NAME[:SUBSET[:SPLIT]]. A local folder, or the URL of one data file, may stand for OWNER/NAME."""
+    """hf:OWNER/NAME[:SUBSET[:SPLIT]]. A local folder may stand for OWNER/NAME."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -24,18 +24,14 @@ class HubDataset:
         datasets.config.STREAMING_READ_MAX_RETRIES = datasets.config.STREAMING_OPEN_MAX_RETRIES = 1
         for setting in [key for key in vars(datasets.config) if key.endswith("RETRY_INTERVAL")]:
             setattr(datasets.config, setting, 0)
-        arguments = {"path": self.location, "name": self.subset or None}
-        if "://" in self.location:
-            kinds = {".parquet": "parquet", ".csv": "csv", ".txt": "text"}
-            kind = next((kinds[suffix] for suffix in Path(self.location).suffixes if suffix in kinds), "json")
-            arguments = {"path": kind, "data_files": self.location}
-        for attempt in range(len(_RETRY_SECONDS) + 1):
+        for attempt in count():
             try:
-                self._dataset = datasets.load_dataset(**arguments, split=self.split or "train", streaming=True)
+                self._dataset = datasets.load_dataset(
+                    self.location, self.subset or None, split=self.split or "train", streaming=True
+                )
                 break
             except Exception as error:
-                # A server's error on a URL is reported as a missing file, so that is tried again a few times.
-                self._wait_or_give_up(error, attempt, doubt_missing="://" in self.location and attempt < 3)
+                self._wait_or_give_up(error, attempt)
         self.file_count: int = self._dataset.num_shards
 
     def rows(self, file: int) -> Iterator[dict[str, Any]]:
@@ -48,20 +44,19 @@ class HubDataset:
                     yield row
                 return
             except Exception as error:
-                self._wait_or_give_up(error, attempt, doubt_missing=attempt < 5)
+                self._wait_or_give_up(error, attempt)
                 attempt += 1
 
-    def _wait_or_give_up(self, error: Exception, attempt: int, doubt_missing: bool) -> None:
+    def _wait_or_give_up(self, error: Exception, attempt: int) -> None:
         reason = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
         if "scripts are no longer supported" in reason:
             raise UserError(
                 f"{self.name} needs a loading script, which datasets no longer runs. Use a Parquet copy of it."
             )
-        mistake = isinstance(error, ValueError | TypeError | KeyError) or "Offline" in reason
-        hopeless = (
-            mistake or Path(self.location).exists() or (isinstance(error, FileNotFoundError) and not doubt_missing)
-        )
-        if hopeless or attempt == len(_RETRY_SECONDS):
+        # A server's error can surface as a missing file or as broken data, so even those get a few more tries.
+        looks_final = isinstance(error, ValueError | TypeError | KeyError | FileNotFoundError)
+        is_local = Path(self.location).exists() or "Offline" in reason
+        if attempt >= (0 if is_local else 3 if looks_final else len(_RETRY_SECONDS)):
             raise UserError(
                 f"cannot read {self.name} ({reason}). Check its name, subset and split, your access to it and the "
                 "connection; then run the same command again."

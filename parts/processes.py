@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -27,7 +28,8 @@ class World:
         )
         self.select_device()
         if self.size > 1:
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            backend, store = "nccl" if device.type == "cuda" else "gloo", _store_of_this_attempt()
+            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
 
     def select_device(self) -> None:
         if self.device.type == "cuda":
@@ -71,7 +73,26 @@ class World:
     def leave(self) -> None:
         if self.size > 1:
             self.any(False)  # no one hangs up while another still listens
-            dist.destroy_process_group()
+            if self.device.type == "cuda":  # freeing a gloo group can deadlock, so that is left to the exit
+                dist.destroy_process_group()
+
+
+def _store_of_this_attempt() -> dist.Store:
+    """torchrun's store outlives a restart, and dead processes' addresses in it would hang the new ones.
+
+    So all agree on a fresh prefix: each asks under a random name, which no stale answer can have.
+    """
+    store, rank, size = next(dist.rendezvous("env://"))
+    name = uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"asks/{rank}", name)
+        name = store.get(f"answer/{name}").decode()
+    store.add(f"joined/{name}", 1)
+    while rank == 0 and store.add(f"joined/{name}", 0) < size:
+        for other in range(1, size):
+            store.set(f"answer/{store.get(f'asks/{other}').decode()}", name)
+        time.sleep(0.01)
+    return dist.PrefixStore(name, store)
 
 
 def first_to_fail(explained: bool) -> bool:

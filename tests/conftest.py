@@ -8,7 +8,14 @@ import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("helpers")
 
-from helpers import run, stories, train, write_jsonl, write_text  # noqa: E402
+from helpers import STARTED, run, stories, train, write_jsonl, write_text  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def leave_no_process_behind():
+    yield
+    while STARTED:
+        STARTED.pop().kill()
 
 
 @pytest.fixture(scope="session")

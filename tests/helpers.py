@@ -1,10 +1,12 @@
 """Running the scripts as real processes, forked from one that has already imported torch."""
 
+import faulthandler
 import json
 import multiprocessing
 import os
 import random
 import runpy
+import signal
 import socket
 import subprocess
 import sys
@@ -21,6 +23,7 @@ TINY = {"n_layer": 2, "n_head": 2, "n_embd": 32, "block_size": 16, "batch_size":
 TINY |= {"learning_rate": 0.01, "eval_interval": 4, "eval_iters": 2, "log_interval": 1, "dtype": "float32"}
 TINY |= {"device": "cpu"}
 
+STARTED = []
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(["torch", "torch._dynamo", "sentencepiece", "tqdm"])
 
@@ -56,6 +59,7 @@ def _child(script, arguments, folder, cwd, env):
     for number, name, mode in ((0, "in", os.O_RDONLY), (1, "out", os.O_WRONLY), (2, "err", os.O_WRONLY)):
         os.dup2(os.open(Path(folder, name), mode), number)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    faulthandler.register(signal.SIGUSR2, 2)  # shows where a process hangs
     os.chdir(cwd)
     os.environ.update(env)
     sys.path.insert(0, str(script.parent))
@@ -72,18 +76,20 @@ class Process:
         where = (self._folder.name, cwd or self._folder.name, env or {})
         self.process = _processes.Process(target=_child, args=(root / script, arguments, *where))
         self.process.start()
+        STARTED.append(self.process)
 
     out = property(lambda self: Path(self._folder.name, "out").read_bytes().decode())
     err = property(lambda self: Path(self._folder.name, "err").read_bytes().decode())
     code = property(lambda self: self.process.exitcode)
 
-    def send(self, signal):
-        os.kill(self.process.pid, signal)
+    def send(self, number):
+        os.kill(self.process.pid, number)
         return self
 
-    def wait(self, seconds=600):
+    def wait(self, seconds=int(os.environ.get("TW", 300))):
         self.process.join(seconds)
         if self.code is None:
+            self.send(signal.SIGUSR2).process.join(1)
             self.process.kill()
             raise TimeoutError(self.err)
         return self

@@ -51,7 +51,8 @@ def test_kills_at_any_moment_change_nothing(dataset, domains, tmp_path, settings
 @pytest.mark.parametrize("during", ["training", "not training"])
 def test_a_signal_to_one_rank_saves_and_stops_all(dataset, tmp_path, name, during):
     settings = {"dropout": 0.1, "ranks": 2}
-    fault = sabotage(tmp_path, f"step == 7 and rank == 1 and {during} and os.kill(os.getpid(), signal.{name})")
+    once = f"step == 7 and rank == 1 and {during} and not hasattr(self, 'sent')"
+    fault = sabotage(tmp_path, f"if {once}: self.sent = os.kill(os.getpid(), signal.{name})")
     assert "stopped at step 8" in train(dataset, tmp_path / "parts", fault, **settings).out
     assert saved(tmp_path / "parts")["step"] == 8 and len(column(tmp_path / "parts", "val_loss")) == 1
     train(dataset, tmp_path / "parts", **settings)
@@ -173,7 +174,7 @@ def test_two_machines_survive_a_killed_worker(dataset, tmp_path, rendezvous):
         for node in (0, 1)
     ]
     try:
-        output = "".join(launcher.communicate(timeout=150)[0] for launcher in launchers)
+        output = "".join(launcher.communicate(timeout=120)[0] for launcher in launchers)
     finally:
         for launcher in launchers:
             launcher.terminate()

@@ -1,6 +1,7 @@
 """hf: sources, through the real `datasets` library, on local files and a loopback server."""
 
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -12,7 +13,6 @@ import torch
 from helpers import Process, assert_same_run, column, metrics, run, stories, train, write_jsonl
 
 from parts import hub, streams
-from parts.errors import UserError
 from parts.processes import World
 from parts.shards import open_dataset
 from train import Settings
@@ -43,42 +43,64 @@ def test_prepare_from_a_hub_dataset_equals_prepare_from_its_files(sources, tmp_p
 
 
 @pytest.fixture
-def server():
-    """Serves JSON Lines. `faults` says what becomes of the next requests for the body."""
+def fake_hub(tmp_path):
+    """The Hub's API on loopback, with one dataset, owner/tales. `fault(path)` may spoil any answer."""
+    pyarrow.parquet.write_table(pyarrow.table({"text": stories(3000)}), tmp_path / "a.parquet", row_group_size=500)
+    files = {"train.parquet": (tmp_path / "a.parquet").read_bytes()}
+    listing = [{"type": "file", "path": name, "size": len(data), "oid": "0" * 40} for name, data in files.items()]
 
     class Handler(BaseHTTPRequestHandler):
-        body = "".join(json.dumps({"text": text}) + "\n" for text in stories(300)).encode()
-        faults = []
+        fault = staticmethod(lambda path: None)
 
-        def do_HEAD(self, status=200):
-            self.send_response(status)
-            self.send_header("Content-Length", str(len(self.body) if status == 200 else 0))
+        def answer(self):
+            path, asked = self.path.partition("?")[0], self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, body, name = 200, b"", path.rpartition("/")[2]
+            if "/owner/tales" not in path:
+                status = 404
+            elif "/resolve/" in path:
+                status, body = (200, files[name]) if name in files else (404, b"")
+            elif "/tree/" in path or "/paths-info/" in path:
+                body = json.dumps([e for e in listing if not asked or e["path"].encode() in asked]).encode()
+            else:
+                body = json.dumps({"id": "owner/tales", "sha": "1" * 40, "siblings": []}).encode()
+            if span := re.match(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+                status, body = 206, body[int(span[1]) : int(span[2] or len(body)) + 1]
+            fault = self.fault(path)
+            self.send_response(fault if fault in (500, 503) else status)
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("X-Repo-Commit", "1" * 40)
+            if status == 404:
+                self.send_header("X-Error-Code", "EntryNotFound" if "/owner/tales" in path else "RepoNotFound")
             self.end_headers()
+            if self.command != "HEAD":
+                self.wfile.write(body[: len(body) // 2] if fault == "drop" else body)
 
-        def do_GET(self):
-            fault = self.faults.pop(0) if self.faults else None
-            self.do_HEAD(503 if fault == "503" else 200)
-            self.wfile.write({"503": b"", "drop": self.body[:999], None: self.body}[fault])
+        do_GET = do_HEAD = do_POST = answer
 
         def log_message(self, *arguments):
             pass
 
+    (tmp_path / "impatient.py").write_text("import time\ntime.sleep = lambda seconds: None")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as listener:
         threading.Thread(target=listener.serve_forever, daemon=True).start()
-        yield f"hf:http://127.0.0.1:{listener.server_port}/data.jsonl", Handler.faults
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{listener.server_port}", "HF_HOME": str(tmp_path / "home")}
+        Handler.env = env | {"HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+        yield Handler
         listener.shutdown()
 
 
-def test_dropped_connections_and_server_errors_are_retried(server, monkeypatch):
-    monkeypatch.setattr(hub, "_RETRY_SECONDS", [0] * 8)
-    name, faults = server
-    faults += ["503", "drop"]
-    dataset = hub.HubDataset(name)
-    faults += ["drop", "503", "503", "drop", "drop"]
-    assert [row["text"] for row in dataset.rows(0)] == stories(300) and not faults
-    faults += ["503"] * 200
-    with pytest.raises(UserError, match="cannot read hf:http"):
-        list(dataset.rows(0))
+def test_dropped_connections_and_server_errors_are_outlasted(fake_hub, tmp_path):
+    def prepare(name, source="hf:owner/tales"):
+        return Process("prepare.py", tmp_path / "impatient.py", input=source, out_dir=tmp_path / name, env=fake_hub.env)
+
+    faults = {"/api/": [503, "drop", 500], "train.parquet": ["drop", 503, None, None, *["drop", 500] * 4]}
+    fake_hub.fault = staticmethod(lambda path: next((left.pop(0) for key, left in faults.items() if key in path and left), None))
+    assert "trying again" in prepare("hub").succeeds().err and not any(faults.values())
+    run("prepare.py", input=tmp_path / "a.parquet", out_dir=tmp_path / "file")
+    assert (tmp_path / "hub" / "train_00000.bin").read_bytes() == (tmp_path / "file" / "train_00000.bin").read_bytes()
+    prepare("no", "hf:owner/mistyped").is_refused("owner/mistyped")
+    fake_hub.fault = staticmethod(lambda path: 503 if "train.parquet" in path else None)
+    prepare("down").is_refused("cannot read hf:owner/tales", "same command again")
 
 
 def test_a_failure_half_way_loses_and_repeats_no_row(sources, monkeypatch):

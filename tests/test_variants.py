@@ -77,16 +77,16 @@ def test_cached_decoding_equals_uncached(case):
 
 @pytest.mark.parametrize("bf16", [False, True])
 def test_every_parameter_gets_a_gradient_and_a_batch_is_overfitted(case, bf16):
-    model, inputs = small(case, activation_checkpointing=bf16), batch()
-    optimizer, reached = torch.optim.Adam(model.parameters(), 0.01), set()
-    for step in range(50):
+    model, inputs = small(case, activation_checkpointing=bf16), batch(40)
+    optimizer, reached = torch.optim.Adam(model.parameters(), 0.005), set()
+    for step in range(120):
         optimizer.zero_grad()
         with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
             output = model(*inputs)
         output.objective.backward()
         optimizer.step()
         reached |= {name for name, weight in model.named_parameters() if step < 5 and weight.grad.any()}
-    assert reached == {name for name, _ in model.named_parameters()} and output.loss < 0.2
+    assert reached == {name for name, _ in model.named_parameters()} and output.accuracy > 0.95
 
 
 def test_resume_is_exact_and_two_ranks_equal_one(case, domains, tmp_path):
