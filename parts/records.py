@@ -135,7 +135,7 @@ def _table(lines: Iterator[str], delimiters: str, path: Path) -> Records:
         except csv.Error as error:
             if "field limit" in str(error):
                 raise _too_long(path, line) from None
-            yield f"line {line}", Broken(f"invalid CSV ({error})")
+            yield f"line {line}", Broken("invalid CSV (a stray or unclosed quote, or the first line is not the header)")
             continue
         if not header:
             header = [name + " (again)" * (name in row[:i]) for i, name in enumerate(row)]
