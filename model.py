@@ -219,7 +219,7 @@ class _ChunkedHead(torch.autograd.Function):
         device = hidden.device.type
         mixed = device != "meta" and torch.is_autocast_enabled(device)
         w = weight.to(torch.get_autocast_dtype(device)) if mixed else weight
-        rows = max(256, 2**20 // len(w)) if device == "cpu" else 4096
+        rows = max(256, 2**22 // len(w)) if device == "cpu" else 4096
         totals = hidden.new_zeros(4)
         hidden_grads, weight_grad = [], torch.zeros_like(weight) if train else weight
         for h, target in zip(hidden.to(w.dtype).split(rows), targets[:, None].split(rows), strict=True):

@@ -71,11 +71,11 @@ def test_attention_equals_the_plain_masked_form(window, past, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_chunked_head_equals_plain_cross_entropy(vocab_size, z_loss, penalty, dtype):
     model = small(vocab_size=vocab_size, z_loss=z_loss, logit_penalty=penalty)
-    hidden = torch.randn(3, 200, 32, requires_grad=True)
+    hidden = torch.randn(3, 400, 32, requires_grad=True)
     with torch.autocast("cpu", torch.bfloat16, enabled=dtype != torch.float32):
         logits = model.head(hidden).float()
-        targets = torch.where(torch.rand(3, 200) < 0.5, logits.argmax(-1), torch.randint(vocab_size, (3, 200)))
-        targets[torch.rand(3, 200) < 0.3] = IGNORE
+        targets = torch.where(torch.rand(3, 400) < 0.5, logits.argmax(-1), torch.randint(vocab_size, (3, 400)))
+        targets[torch.rand(3, 400) < 0.3] = IGNORE
         output = model.score(hidden, targets)
     logits, kept = logits[targets != IGNORE], targets[targets != IGNORE]
     loss = F.cross_entropy(logits, kept)
@@ -98,7 +98,7 @@ def test_the_full_logits_never_exist():
     model, tokens = small(vocab_size=8192), torch.randint(96, (16, 80))
     with Largest() as largest:
         model(tokens, tokens).objective.backward()
-    assert largest.size == 256 * 8192
+    assert largest.size == 512 * 8192
 
 
 def test_a_batch_with_no_targets_gives_zero_not_nan():
