@@ -208,6 +208,19 @@ def _argmax(logits: Tensor) -> Tensor:  # (N, V) -> (N, 1)
     return (best * groups.size(2) + groups[torch.arange(len(best), device=best.device), best].argmax(1))[:, None]
 
 
+def _score_rows(logits: Tensor, targets: Tensor, config: ModelConfig) -> tuple[Tensor, Tensor]:
+    """Each row's loss, hit, z-loss and logit penalty, (N, 4); and its objective's gradient by its logits, (N, V)."""
+    guess, grad = _argmax(logits), logits.softmax(-1)
+    top = logits.gather(1, guess)
+    log_z = top - grad.gather(1, guess).log()
+    scores = torch.cat([log_z - logits.gather(1, targets), guess == targets, log_z**2, top**2 / 2], dim=1)
+    if config.z_loss:
+        grad *= 1 + 2 * config.z_loss * log_z
+    if config.logit_penalty:
+        grad.scatter_add_(1, guess, config.logit_penalty * top)
+    return scores, grad.scatter_add_(1, targets, torch.full_like(top, -1))
+
+
 class _ChunkedHead(torch.autograd.Function):
     """The output layer and its loss, a chunk of rows at a time, so that the full (B * T, V) logits never exist.
 
@@ -220,25 +233,19 @@ class _ChunkedHead(torch.autograd.Function):
         mixed = device != "meta" and torch.is_autocast_enabled(device)
         w = weight.to(torch.get_autocast_dtype(device)) if mixed else weight
         rows = max(256, 2**22 // len(w)) if device == "cpu" else 4096
-        totals = hidden.new_zeros(4)
-        hidden_grads, weight_grad = [], torch.zeros_like(weight) if train else weight
+        totals, hidden_grads, weight_grad = hidden.new_zeros(4), [], torch.zeros_like(weight) if train else weight
         for h, target in zip(hidden.to(w.dtype).split(rows), targets[:, None].split(rows), strict=True):
-            counts, target = target != IGNORE, target.clamp(min=0)
-            logits = (h @ w.T).to(hidden.dtype)
-            probs = logits.softmax(-1)
-            guess = _argmax(logits)
-            top = logits.gather(1, guess)
-            log_z = top - probs.gather(1, guess).log()
-            scores = torch.cat([log_z - logits.gather(1, target), guess == target, log_z**2, top**2 / 2], dim=1)
+            counts = target != IGNORE
+            scores, grad = _score_rows((h @ w.T).to(hidden.dtype), target.clamp(min=0), config)
             totals += (scores * counts).sum(0)
-            if train:  # turn probs into d objective / d logits
-                if config.z_loss:
-                    probs *= 1 + 2 * config.z_loss * log_z
-                if config.logit_penalty:
-                    probs.scatter_add_(1, guess, config.logit_penalty * top)
-                grad = probs.scatter_add_(1, target, torch.full_like(top, -1)).to(w.dtype)
+            if train:
+                grad = grad.to(w.dtype)
                 hidden_grads.append((grad @ w) * counts)
-                weight_grad.add_(grad.T @ (h * counts)) if mixed else weight_grad.addmm_(grad.T, h * counts)
+                if mixed:  # the sum over chunks stays in full precision
+                    weight_grad += grad.T @ (h * counts)
+                else:
+                    weight_grad.addmm_(grad.T, h * counts)
+            del grad
         count = (targets != IGNORE).sum().clamp(min=1)
         if train:
             ctx.save_for_backward(torch.cat(hidden_grads).to(hidden.dtype), weight_grad, count)

@@ -24,6 +24,7 @@ from parts.errors import UserError, note, run_script
 from parts.evaluation import evaluate, is_healthy
 from parts.log import Log
 from parts.processes import World, first_to_fail
+from parts.recompute import recompute_cheap_activations
 from parts.run import Run
 
 
@@ -179,6 +180,8 @@ def _distribute_and_compile(model: Transformer, autocast: Any, run: Run) -> nn.M
                     output = compiled(*data.example(rows))
                 output.objective.backward()
             return compiled
+    if world.device.type == "cpu" and cfg.n_embd >= 256 and not cfg.activation_checkpointing:
+        recompute_cheap_activations(model.blocks)  # as the compiler would; in a narrow model it is not worth the time
     return net
 
 

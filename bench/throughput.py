@@ -30,20 +30,22 @@ SHAPES = {
 
 @dataclass
 class Settings:
-    input: str = ""  # text with enough different words for a vocabulary of 32,000
+    input: str = ""  # any text
     device: str = "cpu"  # or cuda
     steps: int = 0  # of each contestant; 0 is 7 on a CPU and 50 on a GPU
     eager_only: bool = False  # leave out the compiled contestants
 
 
 def _matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
-    size, seconds = 2048 if device.type == "cpu" else 8192, []
-    a, out = torch.randn(size, size, device=device, dtype=dtype), torch.empty(size, size, device=device, dtype=dtype)
-    for _ in range(12):
-        began = time.perf_counter()
-        torch.mm(a, a.T.contiguous(), out=out)[0, 0].item()
-        seconds.append(time.perf_counter() - began)
-    return 2 * size**3 / min(seconds)
+    """The best of many tries, at the shape of a 42M layer and at a large square one."""
+    best = 0.0
+    for rows, inner, columns in [(2048, 512, 2752), (2048,) * 3 if device.type == "cpu" else (8192,) * 3]:
+        a, b = (torch.randn(size, inner, device=device, dtype=dtype) for size in (rows, columns))
+        for _ in range(30):
+            began = time.perf_counter()
+            (a @ b.T)[0, 0].item()
+            best = max(best, 2 * rows * inner * columns / (time.perf_counter() - began))
+    return best
 
 
 def _loader_tokens_per_s(dataset: str, batch_size: int, accumulation: int) -> float:
@@ -64,7 +66,8 @@ def main() -> None:
     dtype = "bfloat16" if on_gpu else "float32"
     with tempfile.TemporaryDirectory() as folder:
         dataset, fastest = f"{folder}/data", 0.0
-        run("prepare.py", input=cfg.input, out_dir=dataset, vocab_size=32000)
+        run("prepare.py", out_dir=f"{folder}/words", vocab_size=32000)  # Python's library has words enough for that
+        run("prepare.py", input=cfg.input, out_dir=dataset, tokenizer=f"{folder}/words")
         vocab_size = open_dataset(dataset)[0].vocab_size
         limit, peak = _matmul_flops(device, getattr(torch, dtype)), devices.peak_flops(device, getattr(torch, dtype))
         print(f"vocabulary {vocab_size:,}; {dtype} matmul limit {limit / 1e9:,.0f} GFLOP/s\n")

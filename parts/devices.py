@@ -37,7 +37,7 @@ def choose_device(name: str) -> torch.device:
 def _reuse_freed_memory() -> None:
     """glibc hands large freed blocks back to the system, and every step would then fault them in again."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+        mallopt(-4, 0)  # M_MMAP_MAX
         mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
 
 

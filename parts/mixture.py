@@ -4,6 +4,8 @@ import math
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from parts.errors import UserError
 from parts.shards import Source
 
@@ -25,7 +27,8 @@ class Mixture:
         self.first_steps = [0, *(round(end * total_steps) for end in self.ends[:-1])]
         self.rows_per_step = cfg.batch_size * cfg.gradient_accumulation_steps
 
-    def _shares(self, weights: dict[str, Any]) -> list[Fraction]:
+    def _shares(self, weights: dict[str, Any]) -> list[int]:
+        """The sources' weights as the smallest whole numbers, so that the arithmetic is exact."""
         shares = [Fraction(0)] * len(self.sources)
         for key, weight in weights.items():
             if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
@@ -37,7 +40,8 @@ class Mixture:
                 shares[i] += Fraction(str(weight)) * self.sizes[i] / (sum(self.sizes[j] for j in members) or 1)
         if not any(shares):
             raise UserError(f"the weights {weights} are all zero. Give at least one source a weight above zero.")
-        return [share / sum(shares) for share in shares]
+        whole = math.lcm(*((share / sum(shares)).denominator for share in shares))
+        return [int(share / sum(shares) * whole) for share in shares]
 
     def stage(self, step: int) -> int:
         return sum(step >= first for first in self.first_steps) - 1
@@ -46,15 +50,12 @@ class Mixture:
         """How many rows each source has given before `step`."""
         counts = [0] * len(self.sources)
         for first, end, shares in zip(self.first_steps, [*self.first_steps[1:], step], self.shares, strict=True):
-            rows, share_left = max(0, min(step, end) - first) * self.rows_per_step, Fraction(1)
-            for i, share in enumerate(shares):  # each takes its part of what is left, so no count ever falls
-                taken = math.floor(rows * share / share_left + Fraction(1, 2)) if share else 0
-                counts[i], rows, share_left = counts[i] + taken, rows - taken, share_left - share
+            rows, whole = max(0, min(step, end) - first) * self.rows_per_step, sum(shares)
+            for i, share in enumerate(shares):  # each takes its rounded part of what is left, so no count ever falls
+                taken = (2 * rows * share + whole) // (2 * whole) if share else 0
+                counts[i], rows, whole = counts[i] + taken, rows - taken, whole - share
         return counts
 
     def overall_shares(self) -> list[float]:
-        lengths = [end - start for start, end in zip([0, *self.ends], self.ends, strict=False)]
-        return [
-            sum(n * share for n, share in zip(lengths, column, strict=True))
-            for column in zip(*self.shares, strict=True)
-        ]
+        lengths = np.diff([0, *self.ends])
+        return (lengths @ np.array([[share / sum(shares) for share in shares] for shares in self.shares])).tolist()

@@ -14,7 +14,9 @@ from helpers import ROOT, TINY, column, flags, saved
 @pytest.fixture
 def fork(tmp_path):
     unwanted = shutil.ignore_patterns(".*", "__pycache__", "out", "dist")
-    return shutil.copytree(ROOT, tmp_path / "fork", ignore=lambda at, names: unwanted(at, names) | {"data" * (at == str(ROOT))})
+    return shutil.copytree(
+        ROOT, tmp_path / "fork", ignore=lambda at, names: unwanted(at, names) | {"data" * (at == str(ROOT))}
+    )
 
 
 def shell(command, cwd, path=os.path.dirname(sys.executable)):  # noqa: B008
@@ -42,7 +44,7 @@ def test_the_readmes_commands(fork, corpus):
 @pytest.mark.slow
 def test_the_manuals_variant_is_found_and_passes(fork):
     (fork / "variants" / "smear.py").write_text(python_example("variants.md"))
-    assert "5 passed" in shell("python -m pytest -q tests/test_variants.py -k 'smear and not classic'", fork)
+    assert "7 passed" in shell("python -m pytest -q tests/test_variants.py -k 'smear and not classic'", fork)
 
 
 def test_links_between_the_pages_lead_somewhere():

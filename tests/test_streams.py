@@ -94,7 +94,9 @@ def test_dropped_connections_and_server_errors_are_outlasted(fake_hub, tmp_path)
         return Process("prepare.py", tmp_path / "impatient.py", input=source, out_dir=tmp_path / name, env=fake_hub.env)
 
     faults = {"/api/": [503, "drop", 500], "train.parquet": ["drop", 503, None, None, *["drop", 500] * 4]}
-    fake_hub.fault = staticmethod(lambda path: next((left.pop(0) for key, left in faults.items() if key in path and left), None))
+    fake_hub.fault = staticmethod(
+        lambda path: next((left.pop(0) for key, left in faults.items() if key in path and left), None)
+    )
     assert "trying again" in prepare("hub").succeeds().err and not any(faults.values())
     run("prepare.py", input=tmp_path / "a.parquet", out_dir=tmp_path / "file")
     assert (tmp_path / "hub" / "train_00000.bin").read_bytes() == (tmp_path / "file" / "train_00000.bin").read_bytes()
