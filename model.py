@@ -307,7 +307,8 @@ class Transformer(nn.Module):
             layer(hidden, ctx)
         for name, (weight, values) in ctx.terms.items():
             mean = torch.stack(values).float().mean()
-            objective = objective + weight * mean if weight or mean.requires_grad else objective
+            if weight or mean.requires_grad:  # even at a weight of 0, DDP waits for every parameter's gradient
+                objective = objective + weight * mean
             terms[name] = mean.detach()
         return Output(objective, loss, accuracy, terms)
 

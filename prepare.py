@@ -7,10 +7,9 @@ import hashlib
 import json
 import math
 import os
-import shutil
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -21,14 +20,13 @@ from tqdm import tqdm
 from configurator import configure
 from parts import tokenizer_sources
 from parts.documents import Chunk, content_hash
-from parts.encoding import encode_all
+from parts.encoding import encode_all, encode_chunk
 from parts.errors import UserError, note, run_script
 from parts.files import lock_folder
 from parts.reading import Reader, Reading
 from parts.shard_writer import ShardWriter
 from parts.shards import open_dataset
 from parts.survey import HoldOut, Survey
-from parts.text_files import DATASET_FILE
 from parts.tokenizer import MAX_VOCAB, Tokenizer
 
 
@@ -98,9 +96,7 @@ def _train_tokenizer(cfg: Settings, survey: Survey, sample: list[str]) -> Tokeni
 
         tokenizer = train_lengthmax(sample, cfg.vocab_size)
     if tokenizer.vocab_size < cfg.vocab_size:
-        note(
-            f"this text is too small for {cfg.vocab_size:,} ids, so the vocabulary shrinks to {tokenizer.vocab_size:,}"
-        )
+        note(f"the text is too small for {cfg.vocab_size:,} ids: the vocabulary shrinks to {tokenizer.vocab_size:,}")
     return tokenizer
 
 
@@ -121,51 +117,51 @@ def _labelled_chunks(
     reader.skipped["training documents that are also validation documents"] += repeats
 
 
-def _build(cfg: Settings, readers: list[Reader], tokenizer: Tokenizer | None, writer: ShardWriter) -> None:
-    reader, state = readers[0], writer.state
+def _begin(cfg: Settings, readers: list[Reader], tokenizer: Tokenizer | None, writer: ShardWriter) -> Tokenizer:
+    """Survey the input, settle the tokenizer and what is held out, and write the --val_input if there is one."""
     survey = Survey(int(cfg.tokenizer_sample_mb * 1e6), wants_alphabet=cfg.tokenizer == "char")
-    in_val = set()
-    for chunk in readers[1].chunks() if cfg.val_input else ():
-        in_val.add(content_hash(chunk.text))
-        survey.alphabet.update(chunk.text if survey.wants_alphabet else "")
+    cap = cfg.max_tokens or math.inf
+    limit = min(16 * cap, survey.sample_chars if readers[0].hub else math.inf)  # a download is not read twice
+    reading = tqdm(readers[0].chunks(), "reading", unit=" chunks", disable=None, leave=False)
+    hold_out = survey.read(reading, 0 if cfg.val_input else cfg.val_fraction, limit, sure_to_use=cap)
+    if any(hold_out.tail):
+        note("with so few documents, the end of the text is held out for validation")
+    if tokenizer is None:
+        in_val = set()
+        for chunk in _validation_chunks(readers):
+            in_val.add(content_hash(chunk.text))
+            survey.alphabet.update(chunk.text if survey.wants_alphabet else "")
+        tokenizer = _train_tokenizer(cfg, survey, survey.training_sample(hold_out, in_val))
+    writer.begin(tokenizer)
+    for chunk in _validation_chunks(readers):
+        writer.add("val", chunk, encode_chunk(tokenizer, chunk.text, chunk.first))
+    place = {"bookmark": None, "offset": 0, "document": 0, "repeats": 0}
+    writer.state |= {"hold_out": asdict(hold_out), "place": place, "chars": survey.chars if survey.complete else None}
+    return tokenizer
 
-    if "place" in state:
-        tokenizer = writer.resume()
-        note(f"continuing from the last finished shard, after {state['train_tokens']:,} training tokens")
-    else:
-        cap = cfg.max_tokens or math.inf
-        limit = min(16 * cap, survey.sample_chars if reader.hub else math.inf)
-        reading = tqdm(reader.chunks(), "reading", unit=" chunks", disable=None, leave=False)
-        hold_out = survey.read(reading, 0 if cfg.val_input else cfg.val_fraction, limit, sure_to_use=cap)
-        if any(hold_out.tail):
-            note("with so few documents, the end of the text is held out for validation")
-        tokenizer = tokenizer or _train_tokenizer(cfg, survey, survey.training_sample(hold_out, in_val))
-        writer.begin(tokenizer)
-        place = {"bookmark": None, "offset": 0, "document": 0, "repeats": 0}
-        state |= {"hold_out": asdict(hold_out), "place": place, "chars": survey.chars if survey.complete else None}
-        for _, chunk, tokens in encode_all(((None, c) for r in readers[1:] for c in r.chunks()), tokenizer, workers=1):
-            writer.add("val", chunk, tokens)
-    del survey
 
+def _validation_chunks(readers: list[Reader]) -> Iterator[Chunk]:
+    return (chunk for reader in readers[1:] for chunk in reader.chunks())
+
+
+def _write_shards(cfg: Settings, readers: list[Reader], tokenizer: Tokenizer, writer: ShardWriter) -> None:
+    state = writer.state
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = cfg.workers or min(cores, 1 + (state["chars"] or 10**9) // 4_000_000)  # each takes a moment to start
-    chunks = _labelled_chunks(reader, HoldOut(**state["hold_out"]), in_val, state["place"])
-    with tqdm(
-        None, "tokenizing", state["chars"], initial=state["place"]["offset"], unit="char", unit_scale=True
-    ) as bar:
+    in_val = {content_hash(chunk.text) for chunk in _validation_chunks(readers) if chunk.first}
+    chunks = _labelled_chunks(readers[0], HoldOut(**state["hold_out"]), in_val, state["place"])
+    with tqdm(total=state["chars"], initial=state["place"]["offset"], unit="char", unit_scale=True) as bar:
         for (split, place), chunk, tokens in encode_all(chunks, tokenizer, workers):
             if writer.finished_a_shard and place:
                 state["place"] = place
                 writer.save_state()
             room = 2 * (cfg.max_tokens - state["train_tokens"]) if cfg.max_tokens and split == "train" else math.inf
             if len(tokens) > room:
-                kept = tokens[: int(room)]
-                if len(kept) > 2:
+                if len(kept := tokens[: int(room)]) > 2:
                     writer.add(split, chunk._replace(text=tokenizer.decode(np.frombuffer(kept, "<u2"))), kept)
                 break
             writer.add(split, chunk, tokens)
             bar.update(len(chunk.text))
-
     for split, way_out in (("train", "other than the validation text"), ("val", "or raise --val_fraction")):
         if writer.totals(split)["tokens"] < 2:
             raise UserError(f"the {split} split needs at least 2 tokens and has fewer. Give more text, {way_out}.")
@@ -174,14 +170,13 @@ def _build(cfg: Settings, readers: list[Reader], tokenizer: Tokenizer | None, wr
 
 def _summarise(meta: dict[str, Any], out_dir: Path, skipped: Counter[str]) -> None:
     rows = dict(meta["splits"])
-    rows |= {
-        f"{split} {name}": domain[split] for name, domain in meta["domains"].items() if name for split in meta["splits"]
-    }
+    for name in filter(None, meta["domains"]):
+        rows |= {f"{split} {name}": meta["domains"][name][split] for split in meta["splits"]}
     for name, counts in rows.items():
         documents, tokens = counts["documents"], counts["tokens"]
         print(
-            f"{name}: {documents:,} documents, {tokens:,} tokens, "
-            f"{counts['bytes'] / max(1, tokens):.2f} bytes a token, mean document length {tokens / max(1, documents):,.0f} tokens"
+            f"{name}: {documents:,} documents, {tokens:,} tokens, {counts['bytes'] / max(1, tokens):.2f} bytes a "
+            f"token, mean document length {tokens / max(1, documents):,.0f} tokens"
         )
     print(f"vocabulary: {meta['vocab_size']:,} ids, {meta['vocab_used'] / meta['vocab_size']:.1%} of them used")
     for reason, count in skipped.items():
@@ -202,21 +197,13 @@ def main() -> None:
         open_dataset(str(out_dir.absolute()))  # names any shard that has gone missing
         return print(f"{out_dir} is up to date")
 
-    with lock_folder(out_dir):
-        writer = ShardWriter(out_dir, recipe, cfg.shard_tokens)
-        try:
-            if "meta" not in writer.state:
-                taken = [f.name for f in out_dir.iterdir() if DATASET_FILE.fullmatch(f.name) or f.name == "train.bin"]
-                if taken and not cfg.overwrite:
-                    raise UserError(
-                        f"{out_dir} already holds a dataset ({min(taken)}), made from other text or settings. "
-                        "Choose another --out_dir, or replace it with --overwrite."
-                    )
-                _build(cfg, readers, tokenizer, writer)
-        except BaseException:
-            if not (writer.folder / "state.json").exists():  # nothing to go on from
-                shutil.rmtree(writer.folder, ignore_errors=True)
-            raise
+    with lock_folder(out_dir), closing(ShardWriter(out_dir, recipe, cfg.shard_tokens, cfg.overwrite)) as writer:
+        if "place" not in writer.state:
+            _write_shards(cfg, readers, _begin(cfg, readers, tokenizer, writer), writer)
+        elif "meta" not in writer.state:  # with it, only moving into place was left to do
+            note(f"continuing from the last finished shard, after {writer.state['train_tokens']:,} training tokens")
+            note("the summary will count skipped records from the present file on")
+            _write_shards(cfg, readers, writer.resume(), writer)
         _summarise(writer.publish(), out_dir, sum((reader.skipped for reader in readers), Counter()))
 
 

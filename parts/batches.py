@@ -68,7 +68,9 @@ class Data:
         self.stride = cfg.stride or cfg.block_size
         self.windows = [max(0, (s.train.targets - cfg.block_size) // self.stride + 1) for s in sources]
         self.total_steps = math.ceil(cfg.epochs * sum(self.windows) / self.rows_per_step) or cfg.max_iters
-        self.mixture = Mixture(sources, [max(1, count) for count in self.windows], cfg, self.total_steps)
+        self.mixture = Mixture(sources, self.windows, cfg, self.total_steps)
+        if not any(source.val.targets for source in sources):
+            raise UserError(f"{sources[0].name} has no validation text. Prepare it again with some, or blend in more.")
         for source, windows, share in zip(sources, self.windows, self.mixture.overall_shares(), strict=True):
             if share and not windows:
                 raise UserError(
@@ -91,9 +93,8 @@ class Data:
         before, after = self.mixture.rows_before(step), self.mixture.rows_before(step + 1)
         origins = np.repeat(np.arange(len(before)), np.subtract(after, before))
         mine = np.arange(self.rows_per_step) % self.world.size == self.world.rank
-        rows = np.concatenate(
-            [self.draw(i, before[i], after[i], mine[origins == i]) for i in sorted(set(origins[mine]))]
-        )
+        drawn = [self.draw(i, before[i], after[i], mine[origins == i]) for i in sorted(set(origins[mine].tolist()))]
+        rows = np.concatenate(drawn)
         size, pin = self.cfg.batch_size, self.world.device.type == "cuda"
         return [Batch.of(rows[i : i + size], origins[mine][i : i + size], pin) for i in range(0, len(rows), size)]
 

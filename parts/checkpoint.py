@@ -1,5 +1,6 @@
 """Opening checkpoints: onto the CPU, checked for damage, and without running any code in them."""
 
+import re
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -48,12 +49,10 @@ def open_checkpoint(name: str) -> Checkpoint:
             if file == files[-1]:
                 raise
             note(f"{error}; using {files[-1]}")
-    looks_local = path.exists() or path.suffix == ".pt" or name.count("/") > 1 or path.parts[0] in ("out", "/")
-    if (
-        (path / "config.json").is_file()
-        or name.startswith("hf:")
-        or not (looks_local or "/" in name and path.parent.exists())
-    ):
+    # Only what cannot be a mistyped path is looked for on the Hub.
+    has_local_parent = "/" in name and (path.parent.exists() or path.parent == Path("out"))
+    is_hub_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.pt)", name) and not (path.exists() or has_local_parent)
+    if is_hub_name or name.startswith("hf:") or (path / "config.json").is_file():
         from parts.hf_import import import_model
 
         return import_model(name.removeprefix("hf:"))

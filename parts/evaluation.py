@@ -11,7 +11,7 @@ from parts.processes import World
 from parts.shards import Tokens
 
 
-class Interrupted(Exception):
+class _Interrupted(Exception):
     pass
 
 
@@ -20,14 +20,14 @@ def score_tokens(
     model: Transformer, tokens: Tokens, most_windows: int, batch_size: int, world: World, stop: object = False
 ) -> np.ndarray:
     """Summed loss, correct guesses and targets over windows that never overlap: all, or that many evenly spread."""
-    length = model.config.block_size
+    length = max(1, min(model.config.block_size, tokens.targets))
     available = math.ceil(tokens.targets / length)
     count = min(available, most_windows or available)
     starts = np.arange(count) * available // max(1, count) * length
     scores = [torch.zeros(3, device=world.device)]
     for first in range(0, count, batch_size * world.size):
         if world.any(bool(stop)):
-            raise Interrupted
+            raise _Interrupted
         if len(mine := starts[first : first + batch_size * world.size][world.rank :: world.size]):
             batch = Batch.of(tokens.read(mine, length + 1), np.zeros_like(mine)).to(world.device)
             output, targets = model(batch.tokens, batch.targets), (batch.targets != IGNORE).sum()
@@ -36,35 +36,31 @@ def score_tokens(
 
 
 def evaluate(model: Transformer, data: Data, rows: int, stop: object) -> dict[str, float]:
-    """Both splits' metrics, overall and for each source; or none, if asked to `stop` on the way.
-
-    The overall figures weigh each source by its share of the run.
-    """
-    metrics, windows = {}, math.ceil(rows / len(data.sources))
+    """Both splits' metrics; or none, if asked to `stop` on the way."""
     model.eval()
     try:
-        for split in ("val", "train"):
-            totals = np.zeros(4)
-            for source, share in zip(data.sources, data.mixture.overall_shares(), strict=True):
-                tokens = getattr(source, split)
-                most = (
-                    windows if split == "val" else windows or math.ceil(source.val.targets / data.cfg.block_size) or 1
-                )
-                loss, correct, count = score_tokens(model, tokens, most, data.cfg.batch_size, data.world, stop)
-                if count:
-                    totals += (share or 1e-12) * np.array(
-                        [loss / count, correct / count, source.bytes[split] / tokens.targets, 1]
-                    )
-                    if split == "val" and len(data.sources) > 1:
-                        metrics[f"val_loss/{source.name}"] = float(loss / count)
-            loss, accuracy, bytes_per_token, _ = (totals / totals[3]).tolist()
-            bits = loss / math.log(2) / bytes_per_token
-            metrics |= {f"{split}_loss": loss, f"{split}_accuracy": accuracy, f"{split}_bits_per_byte": bits}
-    except Interrupted:
+        return _evaluate_split(model, data, "val", rows, stop) | _evaluate_split(model, data, "train", rows, stop)
+    except _Interrupted:
         return {}
     finally:
         model.train()
-    return metrics
+
+
+def _evaluate_split(model: Transformer, data: Data, split: str, rows: int, stop: object) -> dict[str, float]:
+    """Each source gets equally many windows, and weighs in by its share of the run."""
+    means, weights, metrics = [], [], {}
+    for source, share in zip(data.sources, data.mixture.overall_shares(), strict=True):
+        tokens, all_of_val = getattr(source, split), source.val.targets // data.cfg.block_size + 1
+        windows = math.ceil(rows / len(data.sources)) or all_of_val
+        loss, correct, count = score_tokens(model, tokens, windows, data.cfg.batch_size, data.world, stop).tolist()
+        if count:
+            means.append([loss / count, correct / count, source.bytes[split] / tokens.targets])
+            weights.append(share or 1e-12)  # in case only unused sources have validation text
+            if split == "val" and len(data.sources) > 1:
+                metrics[f"val_loss/{source.name}"] = loss / count
+    loss, accuracy, bytes_per_token = np.average(means, axis=0, weights=weights).tolist()
+    bits = loss / math.log(2) / bytes_per_token
+    return {f"{split}_loss": loss, f"{split}_accuracy": accuracy, f"{split}_bits_per_byte": bits} | metrics
 
 
 def is_healthy(model: Transformer, data: Data, autocast: torch.autocast) -> bool:

@@ -35,10 +35,8 @@ class Log:
         self.peak_tokens_per_s = peak and peak * run.world.size / flops_per_token(model, run.cfg)
         self.timed_tokens, self.timed_seconds = 0.0, 0.0
         self.writes = run.world.rank == 0
-        shown = self.writes and sys.stderr.isatty()
-        self.bar = (
-            tqdm(total=run.cfg.max_iters, initial=run.progress.step, unit="step", dynamic_ncols=True) if shown else None
-        )
+        no_bar = not (self.writes and sys.stderr.isatty())
+        self.bar = None if no_bar else tqdm(total=run.cfg.max_iters, initial=run.progress.step, unit="step")
         self.trackers = None
         if self.writes and (run.cfg.tensorboard_log or run.cfg.wandb_log):
             from parts.trackers import Trackers
@@ -58,7 +56,7 @@ class Log:
         if self.bar is not None:
             self.bar.update()
         if progress.skipped_in_a_row:
-            self.say(f"step {progress.step} skipped: its loss or gradients are not finite")
+            self._say(f"step {progress.step} skipped: its loss or gradients are not finite")
         return record
 
     def write(self, record: dict[str, Any]) -> None:
@@ -71,47 +69,49 @@ class Log:
             with open(path, "a") as file:  # JSON has no NaN
                 file.write(json.dumps({k: v if math.isfinite(v) else None for k, v in record.items()}) + "\n")
         except OSError as error:
-            raise UserError(
-                f"cannot write {path}: {error.strerror}. Put that right and run the same command."
-            ) from None
-        figures = [form.format(record[key]) for key, form in _STEP_FORMATS.items() if key in record]
-        scores = [f"{key} {value:.4f}" for key, value in record.items() if key.startswith(("val_", "train_"))]
-        unlisted = (*_STEP_FORMATS, "step", "val_", "train_")
-        figures += [
-            f"{k} {v:.4g}"
-            for k, v in record.items()
-            if not k.startswith(unlisted) and "/" not in k and (v or k != "skipped")
-        ]
-        if self.bar is not None:
-            self.bar.set_postfix_str(", ".join(figures[:2] + figures[5:6]), refresh=False)
-        if figures and (self.bar is None or scores):
-            self.say(f"step {record['step']}/{self.run.cfg.max_iters} | " + " | ".join(figures))
-        if scores:
-            self.say(f"step {record['step']} evaluated | " + " | ".join(scores))
-        if scores and self.run.cfg.sample_tokens and math.isfinite(record["val_loss"]):
+            raise UserError(f"cannot write {path}: {error.strerror}. Put that right and run this again.") from None
+        self._show(record)
+        if self.run.cfg.sample_tokens and math.isfinite(record.get("val_loss", math.nan)):
             self._sample()
         if self.trackers:
             self.trackers.write(record)
+
+    def _show(self, record: dict[str, Any]) -> None:
+        scores = {key: f"{key} {value:.4f}" for key, value in record.items() if key.startswith(("val_", "train_"))}
+        figures = {key: form.format(record[key]) for key, form in _STEP_FORMATS.items() if key in record}
+        others = [key for key in record if key not in {*scores, *figures, "step", "skipped"} and "/" not in key]
+        figures |= {key: f"{key} {record[key]:.4g}" for key in others}
+        if self.bar is not None:
+            brief = [figures[key] for key in ("loss", "accuracy", "tokens_per_s") if key in figures]
+            self.bar.set_postfix_str(", ".join(brief), refresh=False)
+        if figures and (self.bar is None or scores):
+            self._say(f"step {record['step']}/{self.run.cfg.max_iters} | " + " | ".join(figures.values()))
+        if scores:
+            self._say(f"step {record['step']} evaluated | " + " | ".join(scores.values()))
 
     def _sample(self) -> None:
         from parts.generation import Generator
 
         generator = Generator(self.model.eval(), self.run.data.tokenizer, seed=self.run.progress.step)
-        self.say("sample: " + "".join(texts[0] for texts in generator.stream(self.run.cfg.sample_tokens)))
+        self._say("sample: " + "".join(texts[0] for texts in generator.stream(self.run.cfg.sample_tokens)))
         self.model.train()
 
     def conclude(self) -> None:
         cfg, progress, finished = self.run.cfg, self.run.progress, self.run.finished and not self.run.evaluation_due
         how = "finished" if progress.step >= cfg.max_iters else "out of patience, so stopped early"
-        self.say(f"{how if finished else 'stopped'} at step {progress.step}, saved in {cfg.out_dir}")
+        self._say(f"{how if finished else 'stopped'} at step {progress.step}, saved in {cfg.out_dir}")
         if not finished:
-            self.say("run the same command to continue" + " (without --stop_after)" * bool(cfg.stop_after))
+            self._say("run the same command to continue" + " (without --stop_after)" * bool(cfg.stop_after))
+        if progress.skipped:
+            self._say(f"{progress.skipped} steps were skipped as not finite")
         if progress.best_step >= 0:
-            self.say(f"best val_loss {progress.best_loss:.4f}, at step {progress.best_step}")
+            self._say(f"best val_loss {progress.best_loss:.4f}, at step {progress.best_step}")
 
-    def say(self, message: str) -> None:
-        if self.writes:
-            print(message, flush=True) if self.bar is None else self.bar.write(message)
+    def _say(self, message: str) -> None:
+        if self.bar is not None:
+            self.bar.write(message)
+        elif self.writes:
+            print(message, flush=True)
 
     def close(self) -> None:
         if self.bar is not None:

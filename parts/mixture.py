@@ -36,8 +36,9 @@ class Mixture:
             members = [i for i, s in enumerate(self.sources) if key in (s.name, s.dataset, s.domain)]
             if not members:
                 raise UserError(f"there is no source {key}. There are: {', '.join(s.name for s in self.sources)}")
+            total = sum(self.sizes[i] for i in members)
             for i in members:  # a whole dataset's weight goes to its domains by size
-                shares[i] += Fraction(str(weight)) * self.sizes[i] / (sum(self.sizes[j] for j in members) or 1)
+                shares[i] += Fraction(str(weight)) * (Fraction(self.sizes[i], total) if total else 1)
         if not any(shares):
             raise UserError(f"the weights {weights} are all zero. Give at least one source a weight above zero.")
         whole = math.lcm(*((share / sum(shares)).denominator for share in shares))

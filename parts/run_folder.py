@@ -66,8 +66,8 @@ class RunFolder:
             except DamagedCheckpoint as error:
                 damage.append(str(error))
                 continue
-            for problem in damage:
-                note(f"{problem}; using {file}, from step {saved['step']}")
+            if damage or file.name != "latest.pt":
+                note("; ".join([*damage, f"using {file}, from step {saved['step']}, the newest intact checkpoint"]))
             return saved | {"fully_saved": file.name == "latest.pt"}  # a save writes latest.pt last
         if damage:
             raise UserError(f"{damage[0]}, and no other is intact. Restore it, or start again with --overwrite.")
@@ -106,6 +106,7 @@ class RunFolder:
             f"recent_{number}.pt": keep_last,
             "latest.pt": True,
         }
+        checkpoint = _on_cpu(checkpoint, {})
         self._write_config(checkpoint["settings"])
         for name in filter(names.get, names):
             with replacing(self.path / name) as file:
@@ -117,6 +118,15 @@ class RunFolder:
         lines = [f"{key} = {value!r}\n" for key, value in settings.items()]
         with replacing(self.path / "config.py") as file:
             file.write("".join(["# This run's settings, resolved. Usable as a config file.\n", *lines]).encode())
+
+
+def _on_cpu(value: Any, copies: dict[Any, torch.Tensor]) -> Any:
+    """So that the file opens on any machine. Tied weights stay one tensor."""
+    if isinstance(value, dict):
+        return {key: _on_cpu(item, copies) for key, item in value.items()}
+    if torch.is_tensor(value) and not value.is_cpu:
+        return copies.setdefault((value.data_ptr(), value.shape, value.stride()), value.cpu())
+    return value
 
 
 def _step_of(line: bytes) -> float:

@@ -10,6 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from parts.documents import Chunk
+from parts.errors import UserError
 from parts.files import replacing
 from parts.shards import FORMAT
 from parts.survey import check_domain_count
@@ -22,7 +23,7 @@ _SPLITS = ("train", "val")
 class ShardWriter:
     """Each split of each domain has shards of its own. `state` is all that continuing needs."""
 
-    def __init__(self, out_dir: Path, recipe: str, shard_tokens: int) -> None:
+    def __init__(self, out_dir: Path, recipe: str, shard_tokens: int, overwrite: bool) -> None:
         self.out_dir, self.folder, self.shard_tokens = out_dir, out_dir / ".partial", shard_tokens
         self.files: dict[tuple[str, str], tuple[IO[bytes], dict[str, Any]]] = {}
         self.finished_a_shard = False
@@ -30,7 +31,18 @@ class ShardWriter:
             self.state: dict[str, Any] = json.loads((self.folder / "state.json").read_bytes())
         except (OSError, ValueError):
             self.state = {}
+        taken = sorted(f.name for f in out_dir.iterdir() if DATASET_FILE.fullmatch(f.name) or f.name == "train.bin")
+        if taken and not overwrite and "meta" not in self.state:
+            raise UserError(
+                f"{out_dir} already holds a dataset ({taken[0]}), made from other text or settings. "
+                "Choose another --out_dir, or replace it with --overwrite."
+            )
         if self.state.get("recipe") != recipe:
+            if self.state and not overwrite:
+                raise UserError(
+                    f"{out_dir} holds an unfinished dataset, from other text or settings. "
+                    "Run its own command again to finish it, or discard it with --overwrite."
+                )
             shutil.rmtree(self.folder, ignore_errors=True)
             self.folder.mkdir()
             self.state = {"recipe": recipe, "shards": [], "domains": {}, "train_tokens": 0}
@@ -128,6 +140,10 @@ class ShardWriter:
             file.write(json.dumps(meta, indent=1).encode() + b"\n")
         shutil.rmtree(self.folder)
         return meta
+
+    def close(self) -> None:
+        if not (self.folder / "state.json").exists():  # nothing to go on from
+            shutil.rmtree(self.folder, ignore_errors=True)
 
 
 def _sync(file: IO[bytes]) -> None:

@@ -87,11 +87,8 @@ class _Stream:
                 block, block_bytes = [], 0
                 for document in itertools.chain(_documents(self.reader.chunks_of_file(files[index], start)), [[]]):
                     number = document[0].bookmark[1] if document else 0
-                    if (
-                        document
-                        and (by_file or number % size == rank)
-                        and content_hash(document[0].text) not in self.held_out
-                    ):
+                    is_mine = document and (by_file or number % size == rank)
+                    if is_mine and content_hash(document[0].text) not in self.held_out:
                         block.append(_encode(document, self.tokenizer))
                         block_bytes += len(block[-1])
                     if block and (block_bytes >= 2 * _BLOCK_TOKENS or not document):
@@ -100,9 +97,7 @@ class _Stream:
                         block, block_bytes, start, found = [], 0, number + 1, True
                 start = 0
             if not found:
-                raise UserError(
-                    f"{self.name} has no usable text for process {rank} of {size}. Use fewer, or prepare.py."
-                )
+                raise UserError(f"{self.name} has no usable text for process {rank} of {size}. Use fewer.")
             position = 0
 
 

@@ -51,7 +51,8 @@ def find_files(pattern: str, skipped: Counter[str], encoding: str, out_dir: Path
         raise UserError(
             f"there is no file or folder {pattern}. Check the path; a Hub dataset is written hf:OWNER/NAME."
         )
-    files, hidden, visited = set(), set(), set()
+    hidden: list[Path] = []
+    files, visited = set(), set()
     while matches:
         match = matches.pop()
         if not match.is_dir():
@@ -59,7 +60,7 @@ def find_files(pattern: str, skipped: Counter[str], encoding: str, out_dir: Path
         elif match.resolve() not in visited:  # links may form a loop
             visited.add(match.resolve())
             for entry in sorted(match.iterdir()):
-                hidden.add(entry) if entry.name.startswith(".") else matches.append(entry)
+                (hidden if entry.name.startswith(".") else matches).append(entry)
     own_folder = out_dir and out_dir.resolve()
     files = {f for f in files if not (DATASET_FILE.fullmatch(f.name) and f.parent.resolve() == own_folder)}
     readable = [f for f in sorted(files, key=lambda f: f.parts) if format_of(f) != "text" or _encoding_of(f, encoding)]

@@ -86,7 +86,7 @@ class Process:
         os.kill(self.process.pid, number)
         return self
 
-    def wait(self, seconds=int(os.environ.get("TW", 300))):
+    def wait(self, seconds=300):
         self.process.join(seconds)
         if self.code is None:
             self.send(signal.SIGUSR2).process.join(1)

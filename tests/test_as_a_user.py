@@ -13,14 +13,14 @@ from helpers import ROOT, TINY, column, flags, saved
 
 @pytest.fixture
 def fork(tmp_path):
-    unwanted = shutil.ignore_patterns(".*", "__pycache__", "out", "dist")
-    return shutil.copytree(
-        ROOT, tmp_path / "fork", ignore=lambda at, names: unwanted(at, names) | {"data" * (at == str(ROOT))}
-    )
+    def unwanted(folder, names):
+        return [name for name in names if folder == str(ROOT) and (name[0] == "." or name in ("data", "out"))]
+
+    return shutil.copytree(str(ROOT), tmp_path / "fork", ignore=unwanted)
 
 
-def shell(command, cwd, path=os.path.dirname(sys.executable)):  # noqa: B008
-    env = os.environ | {"PATH": f"{path}{os.pathsep}{os.environ['PATH']}"}
+def shell(command, cwd):
+    env = os.environ | {"PATH": f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(command, shell=True, cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, f"{command}\n{done.stdout}\n{done.stderr}"
     return done.stdout
@@ -64,7 +64,8 @@ def test_the_wheel_installs_one_name_and_works_in_any_folder(fork, corpus, tmp_p
     settings = " ".join(flags(TINY | {"dataset": "stdlib", "out_dir": "run", "gradient_accumulation_steps": 1}))
     for command in (
         f"site/bin/wrenlm prepare --input={corpus} --workers=2",
-        f"torchrun --standalone --local-addr=127.0.0.1 --nproc_per_node=2 -m wrenlm train config/42M_classic.py {settings}",
+        "torchrun --standalone --local-addr=127.0.0.1 --nproc_per_node=2 "
+        f"-m wrenlm train config/42M_classic.py {settings}",
         "python -m wrenlm sample --ckpt=run",
         "site/bin/wrenlm evaluate --ckpt=run",
         "site/bin/wrenlm export --ckpt=run --out=hf",

@@ -166,7 +166,8 @@ def test_two_machines_survive_a_killed_worker(dataset, tmp_path, rendezvous):
     train(dataset, tmp_path / "whole")
     once = f"step == 6 and rank == 1 and not os.path.exists({str(tmp_path / 'died')!r})"
     fault = sabotage(tmp_path, f"if {once}: os.mkdir({str(tmp_path / 'died')!r}); os.kill(os.getpid(), 9)")
-    options = f"--nnodes=2 --nproc_per_node=1 --max-restarts=3 --rdzv-backend={rendezvous} --rdzv-endpoint=127.0.0.1:{free_port()}"
+    options = f"--nnodes=2 --nproc_per_node=1 --max-restarts=3 --rdzv-backend={rendezvous}"
+    options += f" --rdzv-endpoint=127.0.0.1:{free_port()}"
     # With fixed ranks the second machine gets a folder of its own, to show that it neither needs nor writes one.
     folders = [tmp_path / "run", tmp_path / ("other" if rendezvous == "static" else "run")]
     launchers = [

@@ -132,7 +132,8 @@ def test_no_tensor_is_made_on_the_wrong_device(shape):
 
 def test_model_py_loads_and_generates_on_its_own(trained, tmp_path):
     (tmp_path / "model.py").write_bytes((ROOT / "model.py").read_bytes())
-    code = f"import model, torch; print(model.Transformer.load({str(trained / 'best.pt')!r}).generate(torch.tensor([[1]]), 40, 0).tolist())"
+    code = f"import model, torch; net = model.Transformer.load({str(trained / 'best.pt')!r})\n"
+    code += "print(net.generate(torch.tensor([[1]]), 40, 0).tolist())"
     output = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert output.stdout.strip() == str(
         Transformer.load(trained / "best.pt").generate(torch.tensor([[1]]), 40, 0).tolist()

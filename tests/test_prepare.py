@@ -111,6 +111,7 @@ def test_a_killed_prepare_goes_on_from_its_last_shard(dataset, tmp_path):
         wait_until((tmp_path / "parts" / ".partial" / shard).exists)
         process.send(signal.SIGKILL).wait()
         assert not (tmp_path / "parts" / "meta.json").exists()
+    Process("prepare.py", **settings, out_dir=tmp_path / "parts", val_fraction=0.5).is_refused("unfinished")
     assert "continuing" in run("prepare.py", **settings, out_dir=tmp_path / "parts").err
     assert shards_of(tmp_path / "parts") == shards_of(tmp_path / "whole")
     assert meta_of(tmp_path / "parts") == meta_of(tmp_path / "whole")
@@ -139,7 +140,8 @@ def test_memory_is_flat_on_one_enormous_line(tmp_path):
     block = " ".join(stories(6000)).replace("\n", " ").encode()
     with open(tmp_path / "line.txt", "wb") as file:
         file.writelines([block] * 400)
-    code = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); print(resource.getrusage(-1).ru_maxrss)"
+    code = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True)\n"
+    code += "print(resource.getrusage(-1).ru_maxrss)"
     command = [
         sys.executable,
         ROOT / "prepare.py",

@@ -188,7 +188,8 @@ def test_clear_errors_before_training(dataset, tmp_path):
 
 
 def test_a_plain_run_needs_none_of_the_optional_files(dataset, reference, tmp_path):
-    core = "assembly batches checkpoint devices errors evaluation files log mixture processes recompute resolving run run_folder shards tokenizer"
+    core = "assembly batches checkpoint devices errors evaluation files"
+    core += " log mixture processes recompute resolving run run_folder shards tokenizer"
     for name in ["train.py", "model.py", "configurator.py", *(f"parts/{part}.py" for part in core.split())]:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)

@@ -36,7 +36,8 @@ def test_trackers_continue_the_same_run(dataset, tmp_path):
 
 def test_a_broken_tracker_does_not_stop_training(dataset, tmp_path):
     (tmp_path / "break.py").write_text(
-        "import sys\nfrom torch.utils import tensorboard\nsys.modules['wandb'] = tensorboard.SummaryWriter.add_scalar = None"
+        "import sys\nfrom torch.utils import tensorboard\n"
+        "sys.modules['wandb'] = tensorboard.SummaryWriter.add_scalar = None"
     )
     process = train(dataset, tmp_path / "run", tmp_path / "break.py", tensorboard_log=True, wandb_log=True)
     assert process.err.count("going on without") == 2 and "pip install wandb" in process.err
