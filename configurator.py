@@ -6,6 +6,7 @@ A setting is one line of the dataclass. Its type checks the value, and its comme
 import ast
 import inspect
 import math
+import os
 import re
 import sys
 import traceback
@@ -46,6 +47,8 @@ def read_arguments(schema: type, *more_help: type, positional: str = "") -> dict
             if not equals and arguments and not arguments[0].startswith("--"):
                 equals = "=" if key not in switches or arguments[0].lower() in (*_BOOLEANS, "auto") else ""
                 text = arguments.pop(0) if equals else ""
+                if os.path.isfile(text) and arguments and not arguments[0].startswith("--"):
+                    raise UserError(f"--{key} takes one value. Put a glob in quotes, and config files first.")
             update: dict[str, Any] = {key: _Typed(text) if equals else True}
         elif positional and not argument.endswith(".py"):
             update = {positional: [*given.get(positional, []), argument]}
@@ -96,7 +99,7 @@ def _convert(value: Any, kind: Any) -> Any:
     if isinstance(value, _Typed):
         try:
             value = ast.literal_eval(value)
-        except (ValueError, SyntaxError):
+        except (ValueError, SyntaxError, TypeError):
             return None
     if kind in (int, float):
         is_number = isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
@@ -119,8 +122,8 @@ def _describe(kind: Any) -> str:
 def _read_file(name: str) -> dict[str, Any]:
     # The presets beside this file are found from any folder.
     path = next((p for p in (Path(name), Path(__file__).parent / name) if p.is_file()), None)
-    if path is None:
-        raise UserError(f"there is no config file {name}. A setting is written --key=value.")
+    if path is None or path.suffix != ".py":
+        raise UserError(f"{name} is not an existing .py config file. A setting is written --key=value.")
     namespace: dict[str, Any] = {"__file__": str(path)}
     try:
         tree = ast.parse(path.read_bytes(), str(path))

@@ -21,7 +21,7 @@ from parts.fast_linear import speed_up_decoding
 from parts.processes import World
 from parts.reading import Reader, Reading
 from parts.shards import Tokens, find_dataset, open_dataset
-from parts.tokenizer import Tokenizer, load_tokenizer
+from parts.tokenizer import MAX_VOCAB, Tokenizer, load_tokenizer
 
 
 @dataclass
@@ -42,6 +42,10 @@ class Settings(Reading):
 
 
 def _tokenize(cfg: Settings, tokenizer: Tokenizer, shard: Path) -> tuple[Tokens, float]:
+    if tokenizer.vocab_size > MAX_VOCAB:
+        raise UserError(
+            f"tokens are scored as uint16, and this model has {tokenizer.vocab_size:,} ids. It can be sampled."
+        )
     reader, size = Reader(cfg.input, cfg), 0
     with open(shard, "wb") as file:
         for chunk in reader.chunks():

@@ -69,9 +69,10 @@ class Data:
         self.windows = [max(0, (s.train.targets - cfg.block_size) // self.stride + 1) for s in sources]
         self.total_steps = math.ceil(cfg.epochs * sum(self.windows) / self.rows_per_step) or cfg.max_iters
         self.mixture = Mixture(sources, self.windows, cfg, self.total_steps)
-        if not any(source.val.targets for source in sources):
-            raise UserError(f"{sources[0].name} has no validation text. Prepare it again with some, or blend in more.")
-        for source, windows, share in zip(sources, self.windows, self.mixture.overall_shares(), strict=True):
+        shares = self.mixture.overall_shares()
+        if not any(share and source.val.targets for source, share in zip(sources, shares, strict=True)):
+            raise UserError("no source with a weight has validation text. Prepare the data again with some.")
+        for source, windows, share in zip(sources, self.windows, shares, strict=True):
             if share and not windows:
                 raise UserError(
                     f"{source.name} has {source.train.targets} training tokens, and block_size={cfg.block_size} "

@@ -1,5 +1,6 @@
 """Opening checkpoints: onto the CPU, checked for damage, and without running any code in them."""
 
+import errno
 import re
 import zipfile
 from pathlib import Path
@@ -26,9 +27,16 @@ def read_checkpoint(path: Path, peek: bool = False) -> Checkpoint:
         try:
             intact = peek or zipfile.ZipFile(file).testzip() is None  # torch.load ignores the checksums
             saved = torch.load(path, map_location="cpu", weights_only=True, mmap=peek) if intact else None
-        except MemoryError:
-            raise
-        except Exception:
+        except Exception as error:
+            if isinstance(error, MemoryError) or "allocate memory" in str(error):
+                raise
+            if isinstance(error, OSError) and error.errno in (
+                errno.EIO,
+                errno.ESTALE,
+            ):  # the disk's fault, perhaps briefly
+                raise
+            if peek:  # some file systems cannot map files
+                return read_checkpoint(path)
             saved = None
     if isinstance(saved, dict) and isinstance(saved.get("format"), int):
         if saved["format"] > FORMAT:

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -38,6 +39,7 @@ def encode_all(
         return ((*item, tokens) for item, tokens in zip(batch, future.result(), strict=True))
 
     spawn = multiprocessing.get_context("spawn")  # the one start method that every system has
+    workers = min(workers, 61) if sys.platform == "win32" else workers  # the most that Windows can wait for
     with ProcessPoolExecutor(workers, spawn, _start_worker, (tokenizer.kind, tokenizer.blob)) as pool:
         for batch in _batched(items):
             pending.append((batch, pool.submit(_encode_batch, [(chunk.text, chunk.first) for _, chunk in batch])))

@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from difflib import get_close_matches
 from types import ModuleType
 from typing import Any, NoReturn
@@ -48,7 +49,7 @@ def _explain(error: Exception) -> str | None:
 def run_script(main: Callable[[], None], should_print: Callable[[bool], bool] = lambda known: True) -> NoReturn:
     """Run a script's `main` and exit. `should_print` lets one process speak for many."""
     for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     status = 0
     try:
         main()
@@ -65,7 +66,8 @@ def run_script(main: Callable[[], None], should_print: Callable[[bool], bool] = 
             print(f"error: {message}", file=sys.stderr, flush=True)
     # The threads of a Parquet stream left early, or of a process group, can hang or abort the interpreter's shutdown.
     if "datasets" in sys.modules or os.environ.get("WORLD_SIZE", "1") != "1":
-        sys.stdout.flush()
+        with suppress(OSError):
+            sys.stdout.flush()
         os._exit(status)
     gc.freeze()  # spares the shutdown a sweep of all that torch imported
     sys.exit(status)

@@ -55,7 +55,7 @@ def _evaluate_split(model: Transformer, data: Data, split: str, rows: int, stop:
         loss, correct, count = score_tokens(model, tokens, windows, data.cfg.batch_size, data.world, stop).tolist()
         if count:
             means.append([loss / count, correct / count, source.bytes[split] / tokens.targets])
-            weights.append(share or 1e-12)  # in case only unused sources have validation text
+            weights.append(share)
             if split == "val" and len(data.sources) > 1:
                 metrics[f"val_loss/{source.name}"] = loss / count
     loss, accuracy, bytes_per_token = np.average(means, axis=0, weights=weights).tolist()

@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -69,7 +70,7 @@ class Log:
             with open(path, "a") as file:  # JSON has no NaN
                 file.write(json.dumps({k: v if math.isfinite(v) else None for k, v in record.items()}) + "\n")
         except OSError as error:
-            raise UserError(f"cannot write {path}: {error.strerror}. Put that right and run this again.") from None
+            raise UserError(f"cannot write {path}: {error.strerror}. Put that right, then --resume.") from None
         self._show(record)
         if self.run.cfg.sample_tokens and math.isfinite(record.get("val_loss", math.nan)):
             self._sample()
@@ -101,17 +102,19 @@ class Log:
         how = "finished" if progress.step >= cfg.max_iters else "out of patience, so stopped early"
         self._say(f"{how if finished else 'stopped'} at step {progress.step}, saved in {cfg.out_dir}")
         if not finished:
-            self._say("run the same command to continue" + " (without --stop_after)" * bool(cfg.stop_after))
+            without = "".join(f", without --{key}" for key in ("overwrite", "stop_after") if getattr(cfg, key))
+            self._say(f"to continue, run the same command{without}")
         if progress.skipped:
             self._say(f"{progress.skipped} steps were skipped as not finite")
         if progress.best_step >= 0:
             self._say(f"best val_loss {progress.best_loss:.4f}, at step {progress.best_step}")
 
     def _say(self, message: str) -> None:
-        if self.bar is not None:
-            self.bar.write(message)
-        elif self.writes:
-            print(message, flush=True)
+        with suppress(OSError):  # Ctrl-C also ends the `tee` of a pipe, and the save is still to come
+            if self.bar is not None:
+                self.bar.write(message)
+            elif self.writes:
+                print(message, flush=True)
 
     def close(self) -> None:
         if self.bar is not None:

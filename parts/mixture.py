@@ -33,7 +33,8 @@ class Mixture:
         for key, weight in weights.items():
             if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
                 raise UserError(f"the weight of {key} is {weight!r}. Weights are numbers, and not negative.")
-            members = [i for i, s in enumerate(self.sources) if key in (s.name, s.dataset, s.domain)]
+            members = [i for i, s in enumerate(self.sources) if key in (s.name, s.dataset)]
+            members = members or [i for i, s in enumerate(self.sources) if key == s.domain]
             if not members:
                 raise UserError(f"there is no source {key}. There are: {', '.join(s.name for s in self.sources)}")
             total = sum(self.sizes[i] for i in members)

@@ -29,6 +29,8 @@ def build_other_optimizer(model: Transformer, groups: list[dict[str, Any]], cfg:
         raise UserError(
             f"there is no optimizer {cfg.optimizer}.{suggest(name, classes)} There are: {', '.join(classes)}"
         )
+    if cfg.optimizer_args.keys() & {"lr", "weight_decay"}:
+        raise UserError("optimizer_args cannot hold lr or weight_decay. Use --learning_rate and --weight_decay.")
     takes_betas = "betas" in inspect.signature(classes[name]).parameters
     arguments = ({"betas": (cfg.beta1, cfg.beta2)} if takes_betas else {}) | cfg.optimizer_args
     try:

@@ -28,8 +28,8 @@ class World:
         )
         self.select_device()
         if self.size > 1:
-            backend, store = "nccl" if device.type == "cuda" else "gloo", _store_of_this_attempt()
-            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
+            backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
+            dist.init_process_group(backend, store=_store_of_this_attempt(), rank=self.rank, world_size=self.size)
 
     def select_device(self) -> None:
         if self.device.type == "cuda":
@@ -73,7 +73,7 @@ class World:
     def leave(self) -> None:
         if self.size > 1:
             self.any(False)  # no one hangs up while another still listens
-            if self.device.type == "cuda":  # freeing a gloo group can deadlock, so that is left to the exit
+            if dist.get_backend() == "nccl":  # freeing a gloo group can deadlock, so that is left to the exit
                 dist.destroy_process_group()
 
 

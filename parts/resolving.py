@@ -43,7 +43,10 @@ def inherited(origin: Checkpoint, given: Values) -> Values:
     """The stored settings that need not be typed: all on --resume, and the shape of a model that is fine-tuned."""
     stored = origin["settings"]
     if given.get("variants", stored["variants"]) != stored["variants"]:
-        raise UserError(f"the stored weights have variants={stored['variants']!r}, and that cannot change.")
+        raise UserError(
+            f"the stored weights have variants={stored['variants']!r}, and that cannot change. For a new model "
+            "choose another --out_dir, without --init_from, or discard the run with --overwrite."
+        )
     shape = shape_keys(stored["variants"])
     if not given.get("resume"):
         return {key: stored[key] for key in shape & stored.keys() if given.get("init_from", "scratch") != "scratch"}

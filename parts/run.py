@@ -80,7 +80,7 @@ class Run:
 
     def begin(self, optimizer: Any, scaler: Any) -> None:
         """Restore a continued run's optimizer, take the folder and start the clock. Nothing is written before this."""
-        if self._saved and self._saved["settings"]["optimizer"] == self.cfg.optimizer:
+        if self._saved and all(self._saved["settings"][k] == self.settings[k] for k in ("optimizer", "optimizer_args")):
             # Only the moments: rates, betas and decay are the present settings'.
             optimizer.load_state_dict(optimizer.state_dict() | {"state": self._saved["optimizer"]})
         if self._saved and self._saved["scaler"]:

@@ -14,6 +14,8 @@ from parts.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
 from parts.errors import UserError, note
 from parts.files import lock_folder, replacing
 
+_CONFIG_HEADER = b"# This run's settings, resolved. Usable as a config file."
+
 
 @dataclass
 class Progress:
@@ -80,10 +82,10 @@ class RunFolder:
             if self._checkpoints():
                 raise UserError(f"another run has just saved to {self.path}. Choose another --out_dir.")
         config, metrics = self.path / "config.py", self.path / "metrics.jsonl"
-        if step is None and config.is_file() and not metrics.exists() and not self._checkpoints():
-            raise UserError(
-                f"{config} is not a run's, and a run would replace it. Rename it, or choose another --out_dir."
-            )
+        if step is None and not (config.is_file() and config.read_bytes().startswith(_CONFIG_HEADER)):
+            for path in (config, metrics, self.path / "tensorboard"):
+                if path.exists() and path.stat().st_size and (path == config or not self._checkpoints()):
+                    raise UserError(f"{path} is not a run's, and a run would replace it. Choose another --out_dir.")
         lines = metrics.read_bytes().splitlines(keepends=True) if step and metrics.is_file() else []
         with replacing(metrics) as file:  # later steps will be logged again
             file.writelines(line for line in lines if _step_of(line) < (step or 0))
@@ -117,7 +119,7 @@ class RunFolder:
     def _write_config(self, settings: dict[str, Any]) -> None:
         lines = [f"{key} = {value!r}\n" for key, value in settings.items()]
         with replacing(self.path / "config.py") as file:
-            file.write("".join(["# This run's settings, resolved. Usable as a config file.\n", *lines]).encode())
+            file.write(_CONFIG_HEADER + b"\n" + "".join(lines).encode())
 
 
 def _on_cpu(value: Any, copies: dict[Any, torch.Tensor]) -> Any:

@@ -75,8 +75,11 @@ class Source:
 
 def find_dataset(name: str) -> Path | None:
     """A name under data/, or a path."""
-    folders = (Path("data") / name, Path(name).expanduser())
-    return next((f for f in folders if (f / "meta.json").is_file() or (f / "train.bin").is_file()), None)
+    folders = [Path(name).expanduser()] + [Path("data") / name] * (not name.startswith("."))
+    found = [folder for folder in folders if (folder / "meta.json").is_file() or (folder / "train.bin").is_file()]
+    if len({folder.resolve() for folder in found}) > 1:
+        raise UserError(f"the dataset {name} could be ./{name} or data/{name}. Write one of those.")
+    return found[0] if found else None
 
 
 def open_dataset(name: str) -> tuple[Tokenizer, list[Source]]:

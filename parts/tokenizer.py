@@ -88,12 +88,12 @@ class SentencePiece(Tokenizer):
         self.boundary_id = next((i for i in (self.model.bos_id(), self.model.eos_id()) if i >= 0), None)
         self.end_id = self.model.eos_id() if self.model.eos_id() >= 0 else None
         self.dummy_prefix = self.model.normalize("a") != "a"
-        self._literal_mark = np.array([self.model.piece_to_id(f"<0x{b:02X}>") for b in SPACE_MARK.encode()], np.uint16)
+        self._literal_mark = np.array([self.model.piece_to_id(f"<0x{b:02X}>") for b in SPACE_MARK.encode()], np.int32)
         # Where no piece runs from a word into the spaces after it, words encode on their own, and
         # remembering the common ones is several times faster than merging them afresh.
         keeps_spaces = self._unprefixed.normalize("  a\n ") == "  a\n ".replace(" ", SPACE_MARK)
         self._by_word = keeps_spaces and not any(b" " in piece.lstrip(b" ") for piece in self.pieces)
-        self._word = lru_cache(2**18)(lambda word: np.array(self._unprefixed.encode(word), np.uint16).tobytes())
+        self._word = lru_cache(2**18)(lambda word: np.array(self._unprefixed.encode(word), np.int32).tobytes())
 
     def _piece(self, index: int) -> bytes:
         if self.model.is_control(index) or self.model.is_unknown(index):
@@ -110,8 +110,8 @@ class SentencePiece(Tokenizer):
             )
         if self._by_word and 32 * text.count(" ") > len(text):  # long words would only fill the cache
             words = re.findall(" *[^ ]+| +", " " + text if starts_document and self.dummy_prefix else text)
-            return np.frombuffer(b"".join(map(self._word, words)), np.uint16)
-        return np.array((self.model if starts_document else self._unprefixed).encode(text), np.uint16)
+            return np.frombuffer(b"".join(map(self._word, words)), np.int32)
+        return np.array((self.model if starts_document else self._unprefixed).encode(text), np.int32)
 
 
 class Characters(Tokenizer):

@@ -81,6 +81,17 @@ def test_the_example_curriculum_changes_the_mix_at_its_boundaries(domains, tmp_p
     assert last["val_loss"] == pytest.approx(overall)
 
 
+def test_a_name_that_could_mean_two_datasets_is_refused(dataset, domains, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(dataset, "code")
+    shutil.copytree(domains, "data/code")
+    with pytest.raises(UserError, match="could be ./code or data/code"):
+        opened("code")
+    assert len(opened("./code").sources) == 1
+    shutil.rmtree("data/code")
+    assert shares(opened({"code": 1, str(domains): 0}), [0]) == [1, 0, 0, 0]  # the dataset, not the domain
+
+
 def test_bad_blends_are_refused(dataset, char_dataset, domains):
     for blend, settings, message in [
         ({str(dataset): 1, str(char_dataset): 1}, {}, "different tokenizers"),

@@ -72,6 +72,13 @@ def test_a_second_ctrl_c_leaves_at_once(dataset, tmp_path):
     assert process.send(signal.SIGINT).wait(60).code == 130 and saved(tmp_path / "run")["step"] == 4
 
 
+def test_a_closed_pipe_does_not_prevent_the_save(dataset, tmp_path):
+    once = "step == 5 and training"
+    fault = sabotage(tmp_path, f"if {once}: r, w = os.pipe(); os.close(r); os.dup2(w, 1); os.kill(os.getpid(), 2)")
+    start_training(dataset, tmp_path / "run", fault).wait()
+    assert saved(tmp_path / "run")["step"] == 6
+
+
 def test_max_minutes_belongs_to_one_invocation(dataset, tmp_path):
     train(dataset, tmp_path, max_minutes=1e-6)
     assert saved(tmp_path)["step"] == 1

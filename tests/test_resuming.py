@@ -84,13 +84,14 @@ def test_overwrite_discards_unless_a_scheduler_restarted_the_job(dataset, half_d
     start_training("mistyped", half_done, "--overwrite").is_refused("mistyped")
     for stop, name in ((7, "SLURM_RESTART_COUNT"), (8, "TORCHELASTIC_RESTART_COUNT")):
         assert f"from step {stop - 1}" in train(dataset, half_done, "--overwrite", env={name: "1"}, stop_after=stop).err
-    train(dataset, half_done, "--overwrite", n_layer=1, stop_after=2)
+    assert "without --overwrite" in train(dataset, half_done, "--overwrite", n_layer=1, stop_after=2).out
     assert column(half_done, "step") == [1, 2] and not (half_done / "best.pt").exists()
 
 
-def test_a_users_own_config_py_is_not_replaced(dataset, tmp_path):
-    (tmp_path / "config.py").write_text("seed = 1")
-    start_training(dataset, tmp_path).is_refused("config.py")
+@pytest.mark.parametrize("name", ["config.py", "metrics.jsonl"])
+def test_another_programs_files_are_not_replaced(dataset, tmp_path, name):
+    (tmp_path / name).write_text("seed = 1")
+    start_training(dataset, tmp_path).is_refused(name)
 
 
 def test_recent_saves_and_snapshots(dataset, tmp_path):

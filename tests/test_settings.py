@@ -80,6 +80,12 @@ def test_mistakes_in_a_config_file(command_line, tmp_path, text, message):
         configure(train.Settings)
 
 
+def test_an_unquoted_glob_is_neither_run_nor_dropped(command_line):
+    command_line("--input", ROOT / "model.py", ROOT / "train.py")
+    with pytest.raises(UserError, match="glob in quotes"):
+        configure(prepare.Settings)
+
+
 def test_a_config_file_may_have_helpers(command_line, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import os.path\nfrom math import pi\n_n = 2\ndef twice(x): return 2 * x\nseed = twice(_n) + int(pi)"
