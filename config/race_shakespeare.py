@@ -14,7 +14,7 @@ rope_theta = 100
 init_std = 0.06
 
 batch_size = 24
-max_iters = 165
+max_iters = 230
 optimizer = "muon"
 muon_lr = 0.03
 muon_momentum = 0.8
