@@ -28,7 +28,7 @@ class Settings(Sampling):
     seed: int = 1337  # the same seed gives the same samples
     interactive: bool = False  # continue line after line from standard input
     speculative: bool = True  # let a model that can draft tokens do so; the text is the same
-    int8: bool = False  # round the weights to 8 bits: faster on a CPU, slightly worse
+    int8: bool = False  # round the weights to 8 bits: often faster on a CPU, slightly worse
     device: str = "auto"  # cpu, mps, cuda or cuda:N
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "float32"  # of the matmuls
 
