@@ -17,7 +17,7 @@ from parts.checkpoint import open_checkpoint
 from parts.encoding import encode_chunk
 from parts.errors import UserError, note, run_script
 from parts.evaluation import score_tokens
-from parts.fast_linear import speed_up_decoding
+from parts.fast_decoding import speed_up_decoding
 from parts.processes import World
 from parts.reading import Reader, Reading
 from parts.shards import Tokens, find_dataset, open_dataset

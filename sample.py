@@ -13,7 +13,7 @@ from configurator import configure
 from parts import devices
 from parts.checkpoint import load_model
 from parts.errors import UserError, note, run_script
-from parts.fast_linear import speed_up_decoding
+from parts.fast_decoding import speed_up_decoding
 from parts.generation import Generator
 from parts.sampling import Sampling
 
@@ -29,6 +29,7 @@ class Settings(Sampling):
     interactive: bool = False  # continue line after line from standard input
     speculative: bool = True  # let a model that can draft tokens do so; the text is the same
     int8: bool = False  # round the weights to 8 bits: often faster on a CPU, slightly worse
+    compile: bool = False  # torch.compile: faster, after a wait that only long or many samples repay
     device: str = "auto"  # cpu, mps, cuda or cuda:N
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "float32"  # of the matmuls
 
@@ -88,7 +89,7 @@ def main() -> None:
     cfg = configure(Settings)
     prompt, device = _read_prompt(cfg.start), devices.choose_device(cfg.device)
     model, tokenizer = load_model(cfg.ckpt, device)
-    speed_up_decoding(model, cfg.int8)
+    speed_up_decoding(model, cfg.int8, cfg.compile)
     generator = Generator(model, tokenizer, cfg, rows=cfg.num_samples, seed=cfg.seed, speculative=cfg.speculative)
     if len(tokenizer.encode(prompt)) > model.config.block_size:
         note(f"the prompt is longer than the context: the model sees its last {model.config.block_size} tokens")

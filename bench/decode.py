@@ -16,7 +16,7 @@ from configurator import configure
 from model import ModelConfig, Transformer
 from parts import devices
 from parts.errors import run_script
-from parts.fast_linear import speed_up_decoding
+from parts.fast_decoding import speed_up_decoding
 from parts.generation import Generator
 from parts.sampling import Sampling
 from parts.tokenizer import Characters
@@ -41,16 +41,18 @@ def main() -> None:
         torch.cat([p.detach().flatten() for p in plain.parameters()]),
     )
 
-    def ours(int8: bool) -> Callable[[], object]:
-        speed_up_decoding(model := copy.deepcopy(plain), int8)
+    def ours(int8: bool = False, compile: bool = False) -> Callable[[], object]:
+        speed_up_decoding(model := copy.deepcopy(plain), int8, compile)
         return lambda: list(Generator(model, tokenizer, Sampling(temperature=0)).stream(cfg.tokens, stop_at_end=False))
 
     contestants = {
         "transformers": lambda: theirs.generate(
             start, min_new_tokens=cfg.tokens, max_new_tokens=cfg.tokens, do_sample=False
         ),
-        "wrenlm": ours(int8=False),
+        "wrenlm": ours(),
+        "wrenlm, compiled": ours(compile=True),
         "wrenlm, int8": ours(int8=True),
+        "wrenlm, int8, compiled": ours(int8=True, compile=True),
         "only reading the fp32 weights": lambda: [weights.sum().item() for _ in range(cfg.tokens)],
     }
     seconds: dict[str, list[float]] = {name: [] for name in contestants}
@@ -60,9 +62,11 @@ def main() -> None:
             decode()
             seconds[name].append(time.perf_counter() - began)
     speeds = [cfg.tokens / statistics.median(times) for times in seconds.values()]
-    print_row("decoder", "tokens/s", "ratio", "of the fp32 bandwidth limit", header=True)
+    print_row("decoder", "tokens/s", "ratio", "of the fp32 bandwidth limit", "seconds, first round", header=True)
     for name, speed in zip(contestants, speeds, strict=True):
-        print_row(name, f"{speed:.0f}", f"{speed / speeds[0]:.2f}x", f"{speed / speeds[-1]:.0%}")
+        print_row(
+            name, f"{speed:.0f}", f"{speed / speeds[0]:.2f}x", f"{speed / speeds[-1]:.0%}", f"{seconds[name][0]:.1f}"
+        )
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from model import Cache
 from parts.assembly import all_variants
 from parts.checkpoint import load_model
 from parts.errors import run_script
-from parts.fast_linear import speed_up_decoding
+from parts.fast_decoding import speed_up_decoding
 from parts.generation import Generator
 from parts.reading import Reader, Reading
 from parts.sampling import Sampling

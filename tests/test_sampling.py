@@ -8,7 +8,7 @@ from helpers import Process, randomised, run, train
 
 from parts.assembly import build_model
 from parts.checkpoint import load_model
-from parts.fast_linear import speed_up_decoding
+from parts.fast_decoding import speed_up_decoding
 from parts.generation import Generator
 from parts.sampling import Sampler, Sampling, candidates
 
@@ -88,7 +88,8 @@ def test_state_can_be_stored_restored_and_reset(trained, tmp_path):
     assert text_of(greedy, 50) == text
 
 
-def test_fast_linear_layers_equal_plain_ones():
+def test_fast_linear_layers_equal_plain_ones(monkeypatch):
+    monkeypatch.setattr("parts.fast_decoding._one_row_uses_one_core", lambda: True)
     model = randomised(build_model({"variants": "classic", "n_embd": 256, "n_layer": 1, "vocab_size": 515}))
     for int8, tolerance in ((False, 1e-4), (True, 0.04)):
         speed_up_decoding(fast := copy.deepcopy(model), int8)
@@ -96,6 +97,13 @@ def test_fast_linear_layers_equal_plain_ones():
         for length in (1, 5, 40):
             tokens = torch.randint(515, (1, length))
             assert (fast.logits(tokens) - model.logits(tokens)).norm() < tolerance * model.logits(tokens).norm()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("int8", [False, True])
+def test_compiling_changes_no_sample(trained, int8):
+    settings = {"ckpt": trained, "int8": int8, "temperature": 0, "max_new_tokens": 90, "stop_at_end": False}
+    assert run("sample.py", **settings, compile=True).out == run("sample.py", **settings).out
 
 
 def test_int8_costs_little_loss(trained):

@@ -1,16 +1,20 @@
-"""Linear layers for decoding, swapped in from outside the model. With few rows, reading the weights is all the cost."""
+"""Faster decoding, applied from outside the model. Its costs are reading the weights, and torch's small operations."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from model import Context
+from parts.devices import compiler_fallback
+
 _FEW_ROWS = 16
 
 
 class _SplitLinear(nn.Module):
-    """A CPU runs a one-row matmul on one core. As a batch over slices of the weights, it runs on all of them."""
+    """A one-row matmul as a batch over slices of the weights, which runs on all cores."""
 
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
@@ -48,10 +52,31 @@ class _Int8Linear(nn.Module):
         return y if self.bias is None else y + self.bias
 
 
-def speed_up_decoding(model: nn.Module, int8: bool = False) -> None:
+def _one_row_uses_one_core() -> bool:
+    """MKL does so on AMD's CPUs. On Intel's it uses them all, and splitting the weights would halve its speed."""
+    return torch.backends.mkl.is_available() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+
+def _compile_single_tokens(model: Any) -> None:
+    plain, compiled = model.hidden_states, torch.compile(model.hidden_states, dynamic=True)
+
+    def hidden_states(ctx: Context) -> Tensor:
+        # Prompts, drafts and the first two positions would each cost another compilation.
+        if ctx.tokens.size(1) > 1 or ctx.positions.start < 2:
+            return plain(ctx)
+        with compiler_fallback(insist=True):
+            return compiled(ctx)
+
+    model.hidden_states = hidden_states
+
+
+def speed_up_decoding(model: nn.Module, int8: bool = False, compile: bool = False) -> None:
     """Change `model`, already on its device, in place. It can no longer be trained or saved."""
+    split = _one_row_uses_one_core()
     for name, layer in list(model.named_modules()):
         if isinstance(layer, nn.Linear) and int8 and min(layer.weight.shape) >= 16:  # routers and the like stay exact
             model.set_submodule(name, _Int8Linear(layer))
-        elif isinstance(layer, nn.Linear) and layer.weight.is_cpu and layer.weight.numel() >= 2**17:
+        elif isinstance(layer, nn.Linear) and split and layer.weight.is_cpu and layer.weight.numel() >= 2**17:
             model.set_submodule(name, _SplitLinear(layer))
+    if compile:
+        _compile_single_tokens(model)
