@@ -5,10 +5,11 @@ python -m bench.throughput --input=TEXT --device=cuda    # 42M and 110M in bf16,
 """
 
 import json
-import statistics
 import tempfile
 import time
+from collections import defaultdict
 from dataclasses import dataclass
+from statistics import median
 
 import torch
 
@@ -33,6 +34,7 @@ class Settings:
     input: str = ""  # any text
     device: str = "cpu"  # or cuda
     steps: int = 0  # of each contestant; 0 is 7 on a CPU and 50 on a GPU
+    rounds: int = 1  # runs of each contestant; a noisy machine needs several
     eager_only: bool = False  # leave out the compiled contestants
 
 
@@ -58,6 +60,20 @@ def _loader_tokens_per_s(dataset: str, batch_size: int, accumulation: int) -> fl
     )
 
 
+def _take_turns(common: dict, dtype: str, modes: list[bool], rounds: int) -> dict[str, tuple[float, float]]:
+    """Each trainer's median tokens/s and peak GB. They take turns, so that a slow minute does not fall on one alone."""
+    results = defaultdict(list)
+    for compiled in modes * rounds:
+        theirs = json.loads(run("bench.baseline", **common, compile=compiled, score=False)[0])
+        results["transformers" + ", compiled" * compiled].append((theirs["tokens_per_s"], theirs["peak_memory_gb"]))
+        with tempfile.TemporaryDirectory() as out_dir:
+            run("train.py", **common, compile=compiled, dtype=dtype, out_dir=out_dir, log_interval=1, eval_iters=1)
+            lines = metrics(out_dir)[2:]
+        speed = median(line["tokens_per_s"] for line in lines)
+        results["wrenlm" + ", compiled" * compiled].append((speed, lines[-1]["peak_memory_gb"]))
+    return {name: (median(s for s, _ in pairs), median(m for _, m in pairs)) for name, pairs in results.items()}
+
+
 def main() -> None:
     cfg = configure(Settings)
     require_text(cfg.input)
@@ -76,28 +92,17 @@ def main() -> None:
         )
         for name in ["42M", "110M"] if on_gpu else ["42M"]:
             shape = train.Settings(vocab_size=vocab_size, **SHAPES[name])  # type: ignore[arg-type]
-            flops, first = devices.flops_per_token(Transformer(shape), shape), None
+            flops = devices.flops_per_token(Transformer(shape), shape)
             common = {"dataset": dataset, "device": cfg.device, "batch_size": 32 if on_gpu else 8, **SHAPES[name]}
             common["max_iters"] = cfg.steps or (50 if on_gpu else 7)
-            for compiled in [False] if cfg.eager_only else [True] if on_gpu else [False, True]:
-                theirs = json.loads(run("bench.baseline", **common, compile=compiled, score=False)[0])
-                out_dir = f"{folder}/{name}{compiled}"
-                run("train.py", **common, compile=compiled, dtype=dtype, out_dir=out_dir, log_interval=1, eval_iters=1)
-                lines = metrics(out_dir)[2:]
-                ours = lines[-1] | {"tokens_per_s": statistics.median(line["tokens_per_s"] for line in lines)}
-                first, fastest = first or theirs, max(fastest, ours["tokens_per_s"])
-                for trainer, result in (("transformers", theirs), ("wrenlm", ours)):
-                    speed, memory = result["tokens_per_s"], result["peak_memory_gb"]
-                    print_row(
-                        *(
-                            name,
-                            trainer + ", compiled" * compiled,
-                            f"{speed:,.0f}",
-                            f"{speed / first['tokens_per_s']:.2f}x",
-                        ),
-                        *(f"{speed * flops / limit:.0%}", f"{speed * flops / peak:.0%}" if peak else "-"),
-                        *(f"{memory:.2f}", f"{memory / first['peak_memory_gb']:.2f}x"),
-                    )
+            modes = [False] if cfg.eager_only else [True] if on_gpu else [False, True]
+            results = _take_turns(common, dtype, modes, cfg.rounds)
+            first_speed, first_memory = next(iter(results.values()))
+            for trainer, (speed, memory) in results.items():
+                fastest = max(fastest, speed)
+                shares = f"{speed * flops / limit:.0%}", f"{speed * flops / peak:.0%}" if peak else "-"
+                speeds = f"{speed:,.0f}", f"{speed / first_speed:.2f}x"
+                print_row(name, trainer, *speeds, *shares, f"{memory:.2f}", f"{memory / first_memory:.2f}x")
         for accumulation in (16, 1):
             speed = _loader_tokens_per_s(dataset, 32, accumulation)
             print(f"loader, {accumulation} x 32 x 256: {speed / 1e6:.0f}M tokens/s, {speed / fastest:,.0f}x the model")
