@@ -7,6 +7,7 @@ import hashlib
 import json
 import math
 import os
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -150,7 +151,8 @@ def _write_shards(cfg: Settings, readers: list[Reader], tokenizer: Tokenizer, wr
     workers = cfg.workers or min(cores, 1 + (state["chars"] or 10**9) // 4_000_000)  # each takes a moment to start
     in_val = {content_hash(chunk.text) for chunk in _validation_chunks(readers) if chunk.first}
     chunks = _labelled_chunks(readers[0], HoldOut(**state["hold_out"]), in_val, state["place"])
-    with tqdm(total=state["chars"], initial=state["place"]["offset"], unit="char", unit_scale=True) as bar:
+    done, pause = state["place"]["offset"], 0.1 if sys.stderr.isatty() else 30  # a log keeps every redrawing
+    with tqdm(total=state["chars"], initial=done, unit="char", unit_scale=True, mininterval=pause) as bar:
         for (split, place), chunk, tokens in encode_all(chunks, tokenizer, workers):
             if writer.finished_a_shard and place:
                 state["place"] = place
