@@ -97,9 +97,9 @@ def main() -> None:
             common["max_iters"] = cfg.steps or (50 if on_gpu else 7)
             modes = [False] if cfg.eager_only else [True] if on_gpu else [False, True]
             results = _take_turns(common, dtype, modes, cfg.rounds)
+            fastest = max(fastest, *(speed for trainer, (speed, _) in results.items() if "wrenlm" in trainer))
             first_speed, first_memory = next(iter(results.values()))
             for trainer, (speed, memory) in results.items():
-                fastest = max(fastest, speed)
                 shares = f"{speed * flops / limit:.0%}", f"{speed * flops / peak:.0%}" if peak else "-"
                 speeds = f"{speed:,.0f}", f"{speed / first_speed:.2f}x"
                 print_row(name, trainer, *speeds, *shares, f"{memory:.2f}", f"{memory / first_memory:.2f}x")
