@@ -1,8 +1,10 @@
 """Running a contestant as a process of its own, so that its time and memory are its alone."""
 
 import json
+import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -28,6 +30,14 @@ def run(script: str, *configs: str, **settings: Any) -> tuple[str, float]:
 
 def metrics(out_dir: Path | str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in Path(out_dir, "metrics.jsonl").read_text().splitlines()]
+
+
+def time_training(settings: dict[str, Any], untimed_steps: int = 0) -> tuple[float, float]:
+    """The median tokens/s and the peak GB of a short run of train.py."""
+    with tempfile.TemporaryDirectory() as out_dir:
+        run("train.py", **settings, out_dir=out_dir, log_interval=1, eval_iters=1)
+        lines = metrics(out_dir)[untimed_steps:]
+    return statistics.median(line["tokens_per_s"] for line in lines), lines[-1]["peak_memory_gb"]
 
 
 def require_text(*paths: str) -> None:

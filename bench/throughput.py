@@ -14,7 +14,7 @@ from statistics import median
 import torch
 
 import train
-from bench.running import metrics, print_row, require_text, run
+from bench.running import print_row, require_text, run, time_training
 from configurator import configure
 from model import Transformer
 from parts import devices
@@ -66,11 +66,8 @@ def _take_turns(common: dict, dtype: str, modes: list[bool], rounds: int) -> dic
     for compiled in modes * rounds:
         theirs = json.loads(run("bench.baseline", **common, compile=compiled, score=False)[0])
         results["transformers" + ", compiled" * compiled].append((theirs["tokens_per_s"], theirs["peak_memory_gb"]))
-        with tempfile.TemporaryDirectory() as out_dir:
-            run("train.py", **common, compile=compiled, dtype=dtype, out_dir=out_dir, log_interval=1, eval_iters=1)
-            lines = metrics(out_dir)[2:]
-        speed = median(line["tokens_per_s"] for line in lines)
-        results["wrenlm" + ", compiled" * compiled].append((speed, lines[-1]["peak_memory_gb"]))
+        ours = time_training(common | {"compile": compiled, "dtype": dtype}, untimed_steps=2)
+        results["wrenlm" + ", compiled" * compiled].append(ours)
     return {name: (median(s for s, _ in pairs), median(m for _, m in pairs)) for name, pairs in results.items()}
 
 

@@ -1,10 +1,9 @@
 """What a sliding window saves: training speed and memory at a short and a long context, for equal tokens a step."""
 
-import statistics
 import tempfile
 from dataclasses import dataclass
 
-from bench.running import metrics, print_row, require_text, run
+from bench.running import print_row, require_text, run, time_training
 from configurator import configure
 from parts.errors import run_script
 
@@ -24,19 +23,8 @@ def main() -> None:
         print_row("context", "window", "tokens/s", "peak GB", header=True)
         for context, window in ((256, 0), (2560, 0), (2560, cfg.window)):
             shape = {"block_size": context, "window": window, "batch_size": 5120 // context, "dtype": cfg.dtype}
-            out_dir = f"{folder}/{context}_{window}"
-            run(
-                "train.py",
-                dataset=f"{folder}/data",
-                out_dir=out_dir,
-                max_iters=12,
-                log_interval=1,
-                eval_iters=1,
-                **shape,
-            )
-            lines = metrics(out_dir)
-            speed = statistics.median(line["tokens_per_s"] for line in lines)
-            print_row(context, window or "none", f"{speed:,.0f}", f"{lines[-1]['peak_memory_gb']:.2f}")
+            speed, memory = time_training(shape | {"dataset": f"{folder}/data", "max_iters": 12})
+            print_row(context, window or "none", f"{speed:,.0f}", f"{memory:.2f}")
 
 
 if __name__ == "__main__":
