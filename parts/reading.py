@@ -13,7 +13,8 @@ from typing import Any
 
 from parts.documents import SEPARATOR, Chunk, cut_document, split_documents
 from parts.errors import UserError
-from parts.records import Broken, choose_text_field, field_of, read_records
+from parts.fields import choose_text_field, field_of
+from parts.records import Broken, read_records
 from parts.text_files import UNDECODABLE, find_files, format_of, open_text, standard_library
 
 _BLOCK_CHARS = 2**20

@@ -1,4 +1,4 @@
-"""Records from JSON Lines, JSON, CSV, TSV and Parquet, and which of their fields is the text."""
+"""Records from JSON Lines, JSON, CSV, TSV and Parquet."""
 
 import csv
 import json
@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from parts.errors import UserError
+from parts.fields import names_text
 from parts.text_files import format_of, is_compressed, open_bytes, open_text
 
 MAX_RECORD_CHARS = 2**25
-_TEXT_FIELDS = ("text", "content", "raw_content", "document", "story")
 _SPACE = re.compile(r"\s*")
 
 
@@ -109,7 +109,7 @@ def _json_values(file: IO[str], path: Path) -> Records:
 
 def _unwrapped(value: Any) -> list[Any]:
     """The records of a file such as {"data": [...]}."""
-    if isinstance(value, dict) and not any(_plain(key) in _TEXT_FIELDS for key in value):
+    if isinstance(value, dict) and not any(map(names_text, value)):
         lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
         if len(lists) == 1:
             return lists[0]
@@ -157,42 +157,3 @@ def _parquet(path: Path) -> Records:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         rows = (row for batch in table.iter_batches(64, use_threads=False) for row in batch.to_pylist())
         yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
-
-
-def _plain(name: Any) -> str:
-    return str(name).strip().lower()
-
-
-def field_of(record: dict[str, Any], name: str) -> Any:
-    """The value under `name`, in whatever letter case."""
-    return record[name] if name in record else next((v for k, v in record.items() if _plain(k) == _plain(name)), None)
-
-
-def choose_text_field(records: list[dict[str, Any]], given: str, domain_field: str, source: object) -> str:
-    """Judged from the first few records."""
-    columns = list(dict.fromkeys(key for record in records for key in record))
-    by_plain_name = {_plain(column): column for column in reversed(columns)}
-    listing = f"Its columns are: {', '.join(str(column)[:60] for column in columns)}"
-    for name in filter(None, (given, domain_field)):
-        if _plain(name) not in by_plain_name:
-            raise UserError(f"{source} has no field {name}. {listing}")
-    if given:
-        return given
-    for name in _TEXT_FIELDS:
-        if name in by_plain_name:
-            return by_plain_name[name]
-
-    def holding(pattern: str, candidates: list[str]) -> list[str]:
-        return [c for c in candidates if any(isinstance(r.get(c), str) and re.search(pattern, r[c]) for r in records)]
-
-    wordy = holding(r"[^\W\d]", [column for column in columns if _plain(column) != _plain(domain_field)])
-    plausible = (
-        wordy if len(wordy) == 1 else holding(r"[^\W\d]\S*\s+\S*[^\W\d]|[^\x00-\x7f]{4}", wordy)
-    )  # not ids or labels
-    if len(plausible) != 1:
-        raise UserError(f"cannot tell which field of {source} is the text: name it with --text_field. {listing}")
-    if len(plausible[0].split()) > 3:
-        raise UserError(
-            f"{source} seems to begin with a record, not a header. Add a first line that names the columns."
-        )
-    return plausible[0]
