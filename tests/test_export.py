@@ -97,11 +97,12 @@ def llama_cpp(program, model, prompt, *options):
 
 def llama_cpp_greedy(model, prompt, count):
     exact = ["--temp", "0", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "-no-cnv"]
-    return (
-        llama_cpp("llama-completion", model, prompt, "-n", str(count), *exact)
-        .removesuffix("\n\n")
-        .removesuffix(" [end of text]\n")
-    )
+    # On a busy machine it can exit before it has printed everything. Whole output ends with a blank line.
+    for _ in range(200):
+        text = llama_cpp("llama-completion", model, prompt, "-n", str(count), *exact)
+        if text.endswith("\n\n"):
+            return text.removesuffix("\n\n").removesuffix(" [end of text]\n")
+    pytest.fail(f"llama-completion never finished its output: {text!r}")
 
 
 @pytest.mark.slow
