@@ -1,15 +1,10 @@
 import json
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 from helpers import Process, assert_close_runs, assert_same_run, column, run, saved, snapshot, start_training, train
-
-from parts.checkpoint import load_model
-
-FORMAT_1 = Path(__file__).parent / "format1"
 
 
 @pytest.fixture
@@ -136,16 +131,3 @@ def test_newer_formats_are_refused(dataset, half_done, tmp_path):
     meta = shutil.copytree(dataset, tmp_path / "data") / "meta.json"
     meta.write_text(json.dumps(json.loads(meta.read_text()) | {"format": 2}))
     start_training(meta.parent, tmp_path / "new").is_refused("format 2", "Update")
-
-
-def test_format_1_still_loads_resumes_and_gives_its_logits(tmp_path):
-    expected, folder = (
-        json.loads((FORMAT_1 / "expected.json").read_text()),
-        shutil.copytree(FORMAT_1, tmp_path / "copy"),
-    )
-    model, tokenizer = load_model(str(folder / "run"))
-    assert tokenizer.encode(expected["text"]).tolist() == expected["ids"]
-    logits = model.logits(torch.tensor([expected["ids"]]))[0, -1]
-    torch.testing.assert_close(logits, torch.tensor(expected["last_logits"]), atol=1e-4, rtol=0)
-    run("train.py", "--resume", out_dir="run", device="cpu", cwd=folder)
-    assert column(folder / "run", "loss")[-5:] == pytest.approx(expected["later_losses"], rel=1e-4)

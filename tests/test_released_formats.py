@@ -1,0 +1,33 @@
+"""Datasets and runs exactly as the first release stored them, with what that release computed from them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import column, run
+
+from parts.checkpoint import load_model
+
+HERE = Path(__file__).parent
+CASES = {"format1/run": json.loads((HERE / "format1" / "expected.json").read_text())}
+for name, expected in json.loads((HERE / "format1_runs" / "expected.json").read_text()).items():
+    CASES[f"format1_runs/{name}"] = expected
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_stored_run_gives_its_logits_and_its_next_losses(tmp_path, name):
+    expected, stored = CASES[name], HERE / name
+    model, tokenizer = load_model(str(stored))
+    assert tokenizer.encode(expected["text"]).tolist() == expected["ids"]
+    logits = model.logits(torch.tensor([expected["ids"]]))[0, -1, -len(expected["last_logits"]) :]
+    torch.testing.assert_close(logits, torch.tensor(expected["last_logits"]), atol=1e-4, rtol=0)
+
+    shutil.copytree(stored.parent / "data", tmp_path / "data")
+    out_dir = shutil.copytree(stored, tmp_path / stored.name)
+    run("train.py", "--resume", out_dir=stored.name, device="cpu", cwd=tmp_path)
+    assert column(out_dir, "step") == list(range(1, 16))
+    assert column(out_dir, "loss")[-5:] == pytest.approx(expected["later_losses"], rel=1e-4)
+    if "val_loss" in expected:
+        assert column(out_dir, "val_loss") == pytest.approx([expected["val_loss"]], rel=1e-4)
