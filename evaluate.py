@@ -14,14 +14,16 @@ from configurator import configure
 from parts import devices
 from parts.assembly import build_model
 from parts.checkpoint import open_checkpoint
-from parts.encoding import encode_chunk
+from parts.data.datasets import find_dataset, open_dataset
+from parts.data.encoding import encode_chunk
+from parts.data.shards import Tokens
 from parts.errors import UserError, note, run_script
-from parts.evaluation import score_tokens
 from parts.fast_decoding import speed_up_decoding
 from parts.processes import World
-from parts.reading import Reader, Reading
-from parts.shards import Tokens, find_dataset, open_dataset
-from parts.tokenizer import MAX_VOCAB, Tokenizer, load_tokenizer
+from parts.text.reading import Reader, Reading
+from parts.tokenizers.base import MAX_VOCAB, Tokenizer
+from parts.tokenizers.loading import load_tokenizer
+from parts.training.evaluation import score_tokens
 
 
 @dataclass

@@ -16,9 +16,9 @@ from configurator import configure
 from parts.assembly import build_model, import_variants
 from parts.checkpoint import open_checkpoint
 from parts.errors import UserError, note, run_script
-from parts.exporters import refuse
-from parts.hf_layout import from_hf, is_gpt2, to_hf
-from parts.tokenizer import load_tokenizer
+from parts.interop.exporters import refuse
+from parts.interop.hf_layout import from_hf, is_gpt2, to_hf
+from parts.tokenizers.loading import load_tokenizer
 
 
 @dataclass
@@ -62,7 +62,7 @@ def main() -> None:
         out /= "model.gguf" if cfg.format == "gguf" else "model.bin"
     saved = open_checkpoint(cfg.ckpt)
     weights, settings = _portable(saved, cfg.format)
-    exporter = importlib.import_module(f"parts.exporters.{cfg.format}")
+    exporter = importlib.import_module(f"parts.interop.exporters.{cfg.format}")
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export", dir=out.parent) as staging:  # so a failure leaves nothing
         exporter.write(weights, settings, load_tokenizer(**saved["tokenizer"]), Path(staging, out.name), cfg.dtype)

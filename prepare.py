@@ -19,16 +19,17 @@ import numpy as np
 from tqdm import tqdm
 
 from configurator import configure
-from parts import tokenizer_sources
-from parts.documents import Chunk, content_hash
-from parts.encoding import encode_all, encode_chunk
+from parts.data import tokenizer_sources
+from parts.data.datasets import open_dataset
+from parts.data.encoding import encode_all, encode_chunk
+from parts.data.survey import HoldOut, Survey
+from parts.data.writer import ShardWriter
 from parts.errors import UserError, note, run_script
 from parts.files import lock_folder
-from parts.reading import Reader, Reading
-from parts.shard_writer import ShardWriter
-from parts.shards import open_dataset
-from parts.survey import HoldOut, Survey
-from parts.tokenizer import MAX_VOCAB, Tokenizer
+from parts.text.documents import Chunk, content_hash
+from parts.text.reading import Reader, Reading
+from parts.tokenizers import training
+from parts.tokenizers.base import MAX_VOCAB, Tokenizer
 
 
 @dataclass
@@ -50,10 +51,8 @@ class Settings(Reading):
     overwrite: bool = False  # replace the dataset in out_dir
 
     def __post_init__(self) -> None:
-        if not tokenizer_sources.MIN_VOCAB <= self.vocab_size <= MAX_VOCAB and self.tokenizer in ("bpe", "lengthmax"):
-            raise ValueError(
-                f"vocab_size must be from {tokenizer_sources.MIN_VOCAB} (all bytes) to {MAX_VOCAB} (uint16)"
-            )
+        if not training.MIN_VOCAB <= self.vocab_size <= MAX_VOCAB and self.tokenizer in ("bpe", "lengthmax"):
+            raise ValueError(f"vocab_size must be from {training.MIN_VOCAB} (all bytes) to {MAX_VOCAB} (uint16)")
         if not (0 < self.val_fraction < 1 or self.val_input or self.val_split):
             raise ValueError("val_fraction must lie between 0 and 1, unless --val_input is given")
         if not (self.shard_tokens and self.tokenizer_sample_mb):
@@ -63,7 +62,7 @@ class Settings(Reading):
                 raise ValueError(
                     "subset, split and val_split go with --input=hf:OWNER/NAME, and val_split replaces val_input"
                 )
-            from parts.hub import parse_name
+            from parts.text.hub import parse_name
 
             location, subset, split = parse_name(str(self.input))
             self.input = f"hf:{location}:{self.subset or subset}:{self.split or split}"
@@ -88,12 +87,12 @@ def _is_up_to_date(out_dir: Path, recipe: str) -> bool:
 
 def _train_tokenizer(cfg: Settings, survey: Survey, sample: list[str]) -> Tokenizer:
     if cfg.tokenizer == "char":  # one long text has no use for a boundary
-        return tokenizer_sources.character_tokenizer(survey.alphabet, with_boundary=survey.documents > 1)
+        return training.character_tokenizer(survey.alphabet, with_boundary=survey.documents > 1)
     note(f"training a {cfg.tokenizer} tokenizer on {sum(map(len, sample)):,} characters")
     if cfg.tokenizer == "bpe":
-        tokenizer = tokenizer_sources.train_bpe(sample, cfg.vocab_size)
+        tokenizer = training.train_bpe(sample, cfg.vocab_size)
     else:
-        from parts.lengthmax import train_lengthmax
+        from parts.tokenizers.lengthmax import train_lengthmax
 
         tokenizer = train_lengthmax(sample, cfg.vocab_size)
     if tokenizer.vocab_size < cfg.vocab_size:

@@ -19,13 +19,13 @@ from torch.nn.parallel import DistributedDataParallel
 from model import AUTO, IGNORE, ModelConfig, Transformer
 from parts import devices
 from parts.assembly import build_model
-from parts.batches import Batch
+from parts.data.batches import Batch
 from parts.errors import UserError, note, run_script
-from parts.evaluation import evaluate, is_healthy
-from parts.log import Log
 from parts.processes import World, first_to_fail
-from parts.recompute import recompute_cheap_activations
-from parts.run import Run
+from parts.training.evaluation import evaluate, is_healthy
+from parts.training.log import Log
+from parts.training.recompute import recompute_cheap_activations
+from parts.training.run import Run
 
 
 @dataclass
@@ -116,7 +116,7 @@ def _build_optimizer(model: Transformer, cfg: Settings) -> Any:
     ]
     if cfg.optimizer == "adamw" and not cfg.optimizer_args:
         return torch.optim.AdamW(groups, cfg.learning_rate, (cfg.beta1, cfg.beta2), fused=True)
-    from parts.optimizers import build_other_optimizer
+    from parts.training.optimizers import build_other_optimizer
 
     return build_other_optimizer(model, groups, cfg)
 
@@ -205,7 +205,7 @@ def main() -> None:
     run.begin(optimizer, scaler)
     steps = data.steps(progress.step)
     if cfg.dry_run:
-        from parts.dry_run import project_run
+        from parts.training.dry_run import project_run
 
         return project_run(run, lambda: _update(net, next(steps), optimizer, autocast, scaler, run))
 

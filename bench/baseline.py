@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from configurator import configure
 from model import ModelConfig
 from parts import devices
+from parts.data.datasets import open_dataset
 from parts.errors import run_script
-from parts.shards import open_dataset
 
 
 @dataclass

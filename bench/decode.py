@@ -19,7 +19,7 @@ from parts.errors import run_script
 from parts.fast_decoding import speed_up_decoding
 from parts.generation import Generator
 from parts.sampling import Sampling
-from parts.tokenizer import Characters
+from parts.tokenizers.characters import Characters
 
 
 @dataclass

@@ -18,10 +18,10 @@ from bench.running import print_row, require_text, run, time_training
 from configurator import configure
 from model import Transformer
 from parts import devices
-from parts.batches import open_data
+from parts.data.datasets import open_dataset
+from parts.data.opening import open_data
 from parts.errors import run_script
 from parts.processes import World
-from parts.shards import open_dataset
 
 SHAPES = {
     "42M": {"n_layer": 8, "n_head": 8, "n_embd": 512, "block_size": 256},

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from bench.running import metrics, print_row, require_text, run
 from configurator import configure
+from parts.data.datasets import open_dataset
 from parts.errors import run_script
-from parts.reading import Reader, Reading
-from parts.shards import open_dataset
+from parts.text.reading import Reader, Reading
 
 
 @dataclass

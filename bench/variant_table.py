@@ -17,8 +17,8 @@ from parts.checkpoint import load_model
 from parts.errors import run_script
 from parts.fast_decoding import speed_up_decoding
 from parts.generation import Generator
-from parts.reading import Reader, Reading
 from parts.sampling import Sampling
+from parts.text.reading import Reader, Reading
 
 _SWITCHES = dict.fromkeys(("rings", "controllers", "specialists", "fractal_seed"), True)
 

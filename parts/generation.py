@@ -8,7 +8,7 @@ from torch import Tensor
 
 from model import Cache, Context, Transformer
 from parts.sampling import Sampler, Sampling
-from parts.tokenizer import Decoder, Tokenizer
+from parts.tokenizers.base import Decoder, Tokenizer
 
 
 class Generator:

@@ -8,7 +8,8 @@ import pytest
 import torch
 from helpers import assert_same_run, column, metrics, train
 
-from parts.batches import _shuffled, open_data
+from parts.data.batches import _shuffled
+from parts.data.opening import open_data
 from parts.errors import UserError
 from parts.processes import World
 from train import Settings

@@ -9,7 +9,7 @@ from helpers import ROOT, randomised
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from model import IGNORE, Cache, ModelConfig, Transformer, attend
-from parts.hf_layout import to_hf
+from parts.interop.hf_layout import to_hf
 
 SHAPES = [
     {},

@@ -4,7 +4,7 @@ import transformers
 from helpers import column, randomised, start_training, train
 
 from parts.assembly import build_model
-from parts.muon import Muon, orthogonalise
+from parts.training.muon import Muon, orthogonalise
 from train import Settings, _build_optimizer, learning_rate_at
 
 

@@ -10,9 +10,9 @@ import pyarrow.parquet
 import pytest
 from helpers import stories
 
-from parts import records
 from parts.errors import UserError
-from parts.reading import Reader, Reading
+from parts.text import records
+from parts.text.reading import Reader, Reading
 
 DOCUMENTS = [
     *stories(5),

@@ -12,9 +12,10 @@ import pytest
 import torch
 from helpers import Process, assert_same_run, column, metrics, run, stories, train, write_jsonl
 
-from parts import hub, streams
+from parts.data import streams
+from parts.data.datasets import open_dataset
 from parts.processes import World
-from parts.shards import open_dataset
+from parts.text import hub
 from train import Settings
 
 

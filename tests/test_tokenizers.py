@@ -5,12 +5,14 @@ import pytest
 import sentencepiece
 from helpers import AWKWARD, stories
 
-from parts import documents
-from parts.documents import SEPARATOR, cut_document, split_documents
 from parts.errors import UserError
-from parts.lengthmax import train_lengthmax
-from parts.tokenizer import Decoder, SentencePiece, load_tokenizer
-from parts.tokenizer_sources import character_tokenizer, train_bpe
+from parts.text import documents
+from parts.text.documents import SEPARATOR, cut_document, split_documents
+from parts.tokenizers.base import Decoder
+from parts.tokenizers.lengthmax import train_lengthmax
+from parts.tokenizers.loading import load_tokenizer
+from parts.tokenizers.sentencepiece import SentencePiece
+from parts.tokenizers.training import character_tokenizer, train_bpe
 
 SAMPLE = stories(300) + ["def f():\n    if x:\n        return 1\n\n"] * 30
 

@@ -30,8 +30,8 @@ from helpers import (
 )
 
 from parts.assembly import build_model
-from parts.batches import open_data
 from parts.checkpoint import load_model
+from parts.data.opening import open_data
 from parts.processes import World
 from train import Settings
 
@@ -188,10 +188,8 @@ def test_clear_errors_before_training(dataset, tmp_path):
 
 
 def test_a_plain_run_needs_none_of_the_optional_files(dataset, reference, tmp_path):
-    core = "assembly batches checkpoint devices errors evaluation files"
-    core += " log mixture processes recompute resolving run run_folder shards tokenizer"
-    for name in ["train.py", "model.py", "configurator.py", *(f"parts/{part}.py" for part in core.split())]:
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+    shutil.copytree(ROOT / "parts", tmp_path / "parts", ignore=shutil.ignore_patterns("interop", "text"))
+    for name in ["train.py", "model.py", "configurator.py"]:
         shutil.copy(ROOT / name, tmp_path / name)
     subprocess.run(
         [sys.executable, "train.py", *flags(TINY | {"dataset": dataset, "out_dir": "run"})], cwd=tmp_path, check=True

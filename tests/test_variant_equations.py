@@ -10,7 +10,7 @@ from model import Cache, Context
 from parts.assembly import build_model
 from parts.checkpoint import load_model
 from parts.generation import Generator
-from parts.hf_layout import to_hf
+from parts.interop.hf_layout import to_hf
 from parts.sampling import Sampling
 
 TOKENS = torch.arange(140).view(2, 70) * 7 % 64

@@ -8,7 +8,7 @@ from helpers import assert_close_runs, assert_same_run, column, randomised, star
 
 from model import Cache
 from parts.assembly import all_variants, build_model
-from parts.recompute import recompute_cheap_activations
+from parts.training.recompute import recompute_cheap_activations
 
 # Settings that reach more of a variant's code than its defaults do.
 OPTIONS = {

@@ -1,0 +1,1 @@
+"""Shards of tokens: writing them, opening them, and drawing batches from them."""

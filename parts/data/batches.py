@@ -1,0 +1,130 @@
+"""Batches. Those of step N are a pure function of the seed, N and the data, so there is no loader state to save."""
+
+import hashlib
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from parts.data.mixture import Mixture
+from parts.data.shards import Source
+from parts.errors import UserError
+from parts.processes import World
+from parts.tokenizers.base import Tokenizer
+
+_BLOCK = 4096  # places of an epoch's order worked out at once
+_STEPS_AHEAD = 4
+
+
+class Batch(NamedTuple):
+    tokens: torch.Tensor  # (B, T)
+    targets: torch.Tensor  # (B, T) the tokens, shifted by one
+    sources: torch.Tensor  # (B,)
+
+    @classmethod
+    def of(cls, windows: np.ndarray, sources: np.ndarray, pin: bool = False) -> "Batch":
+        arrays = (windows[:, :-1].clip(min=0), windows[:, 1:].copy(), sources.copy())
+        return cls(*(torch.from_numpy(a).pin_memory() if pin else torch.from_numpy(a) for a in arrays))
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(*(tensor.to(device, non_blocking=device.type == "cuda") for tensor in self))
+
+
+@lru_cache(512)
+def _shuffled(size: int, key: str, block: int) -> np.ndarray:
+    """One block of a permutation of range(size). A Feistel cipher gives any part of it in constant memory."""
+    side = math.isqrt(size - 1) + 1
+    round_keys = np.frombuffer(hashlib.sha512(key.encode()).digest(), "<u8")
+    values = np.arange(block * _BLOCK, min((block + 1) * _BLOCK, size), dtype=np.uint64)
+    outside = np.ones(len(values), bool)
+    while outside.any():  # the cipher permutes side * side numbers: encipher again what lands beyond size
+        left, right = np.divmod(values[outside], np.uint64(side))
+        for round_key in round_keys:
+            mixed = (right ^ round_key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0xD6E8FEB86659FD93)
+            left, right = right, (left + (mixed >> np.uint64(32))) % np.uint64(side)
+        values[outside] = left * np.uint64(side) + right
+        outside = values >= size
+    return values.astype(np.int64)
+
+
+class Data:
+    """The sources of a run, and the batches that one process takes from them."""
+
+    def __init__(self, tokenizer: Tokenizer, sources: list[Source], cfg: Any, world: World) -> None:
+        self.tokenizer, self.sources, self.cfg, self.world = tokenizer, sources, cfg, world
+        self.rows_per_step = cfg.batch_size * cfg.gradient_accumulation_steps
+        if self.rows_per_step < world.size:
+            raise UserError(
+                f"{world.size} processes cannot share the {self.rows_per_step} rows of a step. "
+                "Raise --batch_size or --gradient_accumulation_steps, or use fewer processes."
+            )
+        self.stride = cfg.stride or cfg.block_size
+        self.windows = [max(0, (s.train.targets - cfg.block_size) // self.stride + 1) for s in sources]
+        self.total_steps = math.ceil(cfg.epochs * sum(self.windows) / self.rows_per_step) or cfg.max_iters
+        self.mixture = Mixture(sources, self.windows, cfg, self.total_steps)
+        shares = self.mixture.overall_shares()
+        if not any(share and source.val.targets for source, share in zip(sources, shares, strict=True)):
+            raise UserError("no source with a weight has validation text. Prepare the data again with some.")
+        for source, windows, share in zip(sources, self.windows, shares, strict=True):
+            if share and not windows:
+                raise UserError(
+                    f"{source.name} has {source.train.targets} training tokens, and block_size={cfg.block_size} "
+                    f"needs at least {cfg.block_size + 1}. Add text, lower --block_size, or give it no weight."
+                )
+
+    def draw(self, source: int, first: int, end: int, mine: np.ndarray) -> np.ndarray:
+        """Of the rows that `source` gives between its `first` and `end`, those marked as `mine`."""
+        size, windows = self.windows[source], []
+        while first < end:
+            epoch, place = divmod(first, size)
+            order = _shuffled(size, f"{self.cfg.seed} {source} {epoch}", place // _BLOCK)
+            windows.append(order[place % _BLOCK :][: end - first])
+            first += len(windows[-1])
+        return self.sources[source].train.read(np.concatenate(windows)[mine] * self.stride, self.cfg.block_size + 1)
+
+    def micro_batches(self, step: int) -> list[Batch]:
+        """This process's rows of `step`: every world.size-th one, so any number of processes sees the same rows."""
+        before, after = self.mixture.rows_before(step), self.mixture.rows_before(step + 1)
+        origins = np.repeat(np.arange(len(before)), np.subtract(after, before))
+        mine = np.arange(self.rows_per_step) % self.world.size == self.world.rank
+        drawn = [self.draw(i, before[i], after[i], mine[origins == i]) for i in sorted(set(origins[mine].tolist()))]
+        rows = np.concatenate(drawn)
+        size, pin = self.cfg.batch_size, self.world.device.type == "cuda"
+        return [Batch.of(rows[i : i + size], origins[mine][i : i + size], pin) for i in range(0, len(rows), size)]
+
+    def micro_batch_sizes(self) -> set[int]:
+        rows = len(range(self.world.rank, self.rows_per_step, self.world.size))
+        return {min(rows, self.cfg.batch_size), rows % self.cfg.batch_size} - {0}
+
+    def steps(self, first: int) -> Iterator[list[Batch]]:
+        """The micro-batches of each step from `first` on, read ahead by a thread and moved to the device."""
+        with ThreadPoolExecutor(1, initializer=self.world.select_device) as reader:
+            coming = deque(reader.submit(self.micro_batches, first + i) for i in range(_STEPS_AHEAD))
+            for step in itertools.count(first + _STEPS_AHEAD):
+                coming.append(reader.submit(self.micro_batches, step))
+                yield [batch.to(self.world.device) for batch in coming.popleft().result()]
+
+    def example(self, rows: int) -> Batch:
+        """A batch for trials, the same each time, which uses up nothing."""
+        source = int(np.argmax(self.windows))
+        windows = self.sources[source].train.read(np.zeros(rows, np.int64), self.cfg.block_size + 1)
+        return Batch.of(windows, np.full(rows, source)).to(self.world.device)
+
+    def describe(self) -> list[str]:
+        rows = self.mixture.rows_before(self.total_steps)
+        return [
+            f"{source.name}: {source.train.targets:,} training tokens, {count / max(1, windows):.3g} epochs"
+            for source, count, windows in zip(self.sources, rows, self.windows, strict=True)
+        ]
+
+    def state(self, step: int) -> dict[str, Any]:
+        """What a checkpoint needs to tell whether the data is still the same."""
+        mix = [self.mixture.ends, [list(map(str, shares)) for shares in self.mixture.shares]]
+        return {"sources": [source.fingerprint for source in self.sources], "mix": mix}
