@@ -10,12 +10,17 @@ import os
 import re
 import sys
 import traceback
+from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
-from types import UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from parts.errors import UserError, suggest
+from parts.errors import UserError, note, suggest
+
+Count = Annotated[int, "0 or more"]
+Amount = Annotated[float, "0 or more"]
+Values = dict[str, Any]  # settings by name
 
 _Settings = TypeVar("_Settings")
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -30,101 +35,157 @@ def configure(schema: type[_Settings], positional: str = "") -> _Settings:
     return build(schema, read_arguments(schema, positional=positional))
 
 
-def read_arguments(schema: type, *more_help: type, positional: str = "") -> dict[str, Any]:
+def read_arguments(schema: type, *more_help: type, positional: str = "") -> Values:
     """The keys that the command line and its config files give, in the order given, as yet unchecked."""
     arguments = sys.argv[1:]
     if "--help" in arguments or "-h" in arguments:
-        print(inspect.getdoc(sys.modules[schema.__module__]), "\n\nArguments: [config.py ...] [--key=value ...]\n")
-        print("\n".join(dict.fromkeys(line for each in (schema, *more_help) for line in _help_lines(each))))
+        _print_help(schema, *more_help)
         sys.exit()
-    switches = {entry.name for entry in fields(schema) if bool in _alternatives(entry.type)}
-    given: dict[str, Any] = {}
+    given: Values = {}
     while arguments:
         argument = arguments.pop(0)
         if argument.startswith("--"):
-            key, equals, text = argument[2:].partition("=")
-            key = key.replace("-", "_")
-            if not equals and arguments and not arguments[0].startswith("--"):
-                equals = "=" if key not in switches or arguments[0].lower() in (*_BOOLEANS, "auto") else ""
-                text = arguments.pop(0) if equals else ""
-                if os.path.isfile(text) and arguments and not arguments[0].startswith("--"):
-                    raise UserError(f"--{key} takes one value. Put a glob in quotes, and config files first.")
-            update: dict[str, Any] = {key: _Typed(text) if equals else True}
+            update = _read_flag(argument, arguments, schema)
         elif positional and not argument.endswith(".py"):
             update = {positional: [*given.get(positional, []), argument]}
         else:
             update = _read_file(argument)
+            for key, value in update.items():
+                if isinstance(given.get(key), _Typed) and given[key] != str(value):
+                    note(f"--{key} is overridden by {argument}, which sets {value!r}. Put flags after config files.")
         given = {key: value for key, value in given.items() if key not in update} | update
     return given
 
 
-def build(schema: type[_Settings], values: dict[str, Any]) -> _Settings:
+def build(schema: type[_Settings], values: Values) -> _Settings:
     try:
         return schema(**check(schema, values))
     except ValueError as error:
         raise UserError(str(error)) from None
 
 
-def check(schema: type, values: dict[str, Any]) -> dict[str, Any]:
+def check(schema: type, values: Mapping[str, object]) -> Values:
     """`values`, each converted to the type of its setting."""
-    known = {entry.name: entry for entry in fields(schema)}
-    checked: dict[str, Any] = {}
+    types, defaults = _types(schema), {entry.name: entry.default for entry in fields(schema)}
+    checked: Values = {}
     for key, value in values.items():
-        if key not in known:
-            raise UserError(f"there is no setting called {key}.{suggest(key, known)} --help lists them all.")
-        if known[key].default is None and str(value) in ("None", "auto"):
-            checked[key] = None
-            continue
-        kinds = _alternatives(known[key].type)
-        fitting = [result for kind in kinds if (result := _convert(value, kind)) is not None]
-        if not fitting:
-            raise UserError(f"{key} must be {' or '.join(map(_describe, kinds))}, not {value!r}.")
-        checked[key] = fitting[0]
+        if key not in types:
+            raise UserError(f"there is no setting called {key}.{suggest(key, types)} --help lists them all.")
+        try:
+            is_auto = defaults[key] is None and str(value) in ("None", "auto")
+            checked[key] = None if is_auto else _convert(value, types[key])
+        except ValueError:
+            raise UserError(f"{key} must be {_describe(types[key])}, not {value!r}.") from None
     return checked
 
 
-def _alternatives(kind: Any) -> tuple[Any, ...]:
-    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+def marked(schema: type, mark: str) -> set[str]:
+    """The settings whose type carries this mark, as Shape[int] carries "shape"."""
+    return {key for key, kind in _types(schema).items() if mark in _unwrap(kind)[1]}
 
 
-def _convert(value: Any, kind: Any) -> Any:
-    """`value` as a `kind`, or None if it is not one."""
-    container = get_origin(kind) or kind
+def _types(schema: type) -> dict[str, object]:
+    hints = get_type_hints(schema, include_extras=True)
+    return {entry.name: hints[entry.name] for entry in fields(schema)}
+
+
+def _unwrap(kind: object) -> tuple[object, list[str]]:
+    """A type without its marks, and the marks."""
+    bare, *marks = get_args(kind) if get_origin(kind) is Annotated else (kind,)
+    return bare, marks
+
+
+def _alternatives(kind: object) -> tuple[object, ...]:
+    bare = _unwrap(kind)[0]
+    return get_args(bare) if get_origin(bare) in (Union, UnionType) else (kind,)
+
+
+def _convert(value: object, kind: object) -> object:
+    """`value` as the first of the type's alternatives that it fits. Failing that, as a list of that one value."""
+    alternatives = _alternatives(kind)
+    if NoneType in alternatives and str(value).lower() == "none":
+        return None
+    as_list = [_Typed(part) for part in value.split(",")] if isinstance(value, _Typed) else [value]
+    for candidate in (value, as_list):
+        for alternative in alternatives:
+            try:
+                return _convert_to(candidate, *_unwrap(alternative))
+            except (ValueError, SyntaxError, TypeError):
+                continue
+    raise ValueError
+
+
+def _convert_to(value: object, kind: object, marks: list[str]) -> object:
+    container, inner = get_origin(kind) or kind, get_args(kind)
     if container is Literal:
-        return str(value) if value in get_args(kind) else None
-    if kind is str:
-        return str(value) if isinstance(value, str | Path) else None
-    if kind is bool:
-        return _BOOLEANS.get(str(value).lower())
+        return inner[[str(choice) for choice in inner].index(str(value))]
+    if kind is str and isinstance(value, str | Path):
+        return str(value)
+    if kind is bool and str(value).lower() in _BOOLEANS:
+        return _BOOLEANS[str(value).lower()]
     if isinstance(value, _Typed):
-        try:
-            value = ast.literal_eval(value)
-        except (ValueError, SyntaxError, TypeError):
-            return None
-    if kind in (int, float):
-        is_number = isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
-        return kind(value) if is_number and (kind is float or value == int(value)) else None
-    if not isinstance(value, list | tuple if container is list else container):
-        return None
-    try:  # only literals survive both a checkpoint and RUN/config.py
-        return container(ast.literal_eval(repr(value)))
-    except (ValueError, SyntaxError):
-        return None
+        value = ast.literal_eval(value)
+    if kind in (int, float) and isinstance(value, int | float) and not isinstance(value, bool):
+        if not math.isfinite(value) or (value < 0 and "0 or more" in marks) or (kind is int and value % 1):
+            raise ValueError
+        return int(value) if kind is int else float(value)
+    if container in (list, tuple) and isinstance(value, list | tuple):
+        if inner:
+            kinds = inner if container is tuple and ... not in inner else [inner[0]] * len(value)
+            items = [_convert(item, its_kind) for item, its_kind in zip(value, kinds, strict=True)]
+        else:
+            items = [_literal(item) for item in value]
+        return items if container is list else tuple(items)
+    if container in (dict, set) and isinstance(value, container):
+        return _literal(value)
+    raise ValueError
 
 
-def _describe(kind: Any) -> str:
+def _literal(value: object) -> object:
+    """Only literals survive both a checkpoint and RUN/config.py."""
+    if isinstance(value, _Typed):
+        return str(value) if value.isidentifier() else ast.literal_eval(value)
+    return ast.literal_eval(repr(value))
+
+
+def _describe(kind: object) -> str:
+    if len(alternatives := _alternatives(kind)) > 1:
+        return " or ".join(map(_describe, alternatives))
+    kind, marks = _unwrap(kind)
     if get_origin(kind) is Literal:
-        return " or ".join(get_args(kind))
-    names = {bool: "true or false", int: "a whole number (0 or more)", float: "a number (0 or more)", str: "text"}
-    return names.get(kind) or f"a {(get_origin(kind) or kind).__name__} of plain values"
+        return " or ".join(map(str, get_args(kind)))
+    names: dict[object, str] = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+    name = "None" if kind is NoneType else names.get(kind) or f"a {kind if get_args(kind) else _container_name(kind)}"
+    return f"{name} (0 or more)" if "0 or more" in marks else name
 
 
-def _read_file(name: str) -> dict[str, Any]:
+def _container_name(kind: object) -> str:
+    return f"{getattr(kind, '__name__', kind)} of plain values"
+
+
+def _read_flag(flag: str, following: list[str], schema: type) -> Values:
+    """--key=value; or --key value, which takes the value out of `following`; or a bare --key, which means true."""
+    key, equals, text = flag[2:].partition("=")
+    key = key.replace("-", "_")
+    if equals:
+        return {key: _Typed(text)}
+    if not following or following[0].startswith("--"):
+        return {key: True}
+    is_switch = any(_unwrap(kind)[0] is bool for kind in _alternatives(_types(schema).get(key)))
+    if is_switch and following[0].lower() not in (*_BOOLEANS, "auto"):
+        return {key: True}
+    text = following.pop(0)
+    if os.path.isfile(text) and following and not following[0].startswith("--"):
+        raise UserError(f"--{key} takes one value. Put a glob in quotes, and config files first.")
+    return {key: _Typed(text)}
+
+
+def _read_file(name: str) -> Values:
     # The presets beside this file are found from any folder.
     path = next((p for p in (Path(name), Path(__file__).parent / name) if p.is_file()), None)
     if path is None or path.suffix != ".py":
         raise UserError(f"{name} is not an existing .py config file. A setting is written --key=value.")
-    namespace: dict[str, Any] = {"__file__": str(path)}
+    namespace: Values = {"__file__": str(path)}
     try:
         tree = ast.parse(path.read_bytes(), str(path))
         exec(compile(tree, str(path), "exec"), namespace)
@@ -136,9 +197,14 @@ def _read_file(name: str) -> dict[str, Any]:
     return {k: v for k, v in namespace.items() if not (k.startswith("_") or k in imported or callable(v))}
 
 
-def _help_lines(schema: type) -> list[str]:
-    source = "".join(inspect.getsource(base) for base in schema.__mro__[:-1])
-    comments = dict(re.findall(r"^ +(\w+): .*?  # (.*)$", source, re.MULTILINE))
-    defaults = {e.name: e.default_factory() if callable(e.default_factory) else e.default for e in fields(schema)}
-    flags = {key: f"--{key}={'auto' if value is None else repr(value)}" for key, value in defaults.items()}
-    return [f"  {flag:36} {comments.get(key, '')}" for key, flag in flags.items()]
+def _print_help(*schemas: type) -> None:
+    print(inspect.getdoc(sys.modules[schemas[0].__module__]), "\n\nArguments: [config.py ...] [--key=value ...]\n")
+    lines = {}
+    for schema in schemas:
+        source = "".join(inspect.getsource(base) for base in schema.__mro__[:-1])
+        comments = dict(re.findall(r"^ +(\w+): .*?  # (.*)$", source, re.MULTILINE))
+        for entry in fields(schema):
+            default = entry.default_factory() if callable(entry.default_factory) else entry.default
+            flag = f"--{entry.name}={'auto' if default is None else repr(default)}"
+            lines[entry.name] = f"  {flag:36} {comments.get(entry.name, '')}"
+    print("\n".join(lines.values()))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from configurator import configure
+from configurator import Count, configure
 from parts import devices
 from parts.assembly import build_model
 from parts.checkpoint import open_checkpoint
@@ -33,7 +33,7 @@ class Settings(Reading):
     dataset: str = ""  # or a prepared dataset; with neither, the one that the model was trained on
     split: Literal["val", "train"] = "val"  # of the dataset
     json: bool = False  # print the result as JSON
-    batch_size: int = 8  # windows in one forward pass
+    batch_size: Count = 8  # windows in one forward pass
     int8: bool = False  # score the weights as sample.py --int8 rounds them
     device: str = "auto"  # cpu, mps, cuda or cuda:N
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "float32"  # of the matmuls

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from configurator import configure
+from configurator import Amount, Count, configure
 from parts.data import tokenizer_sources
 from parts.data.datasets import open_dataset
 from parts.data.encoding import encode_all, encode_chunk
@@ -37,17 +37,17 @@ class Settings(Reading):
     input: list | str = ""  # a file, folder or glob (or a list), or hf:OWNER/NAME; by default Python's own library
     out_dir: str = "data/stdlib"  # where the dataset goes
     val_input: list | str = ""  # validation text; without it, part of the input is held out
-    val_fraction: float = 0.01  # how much is held out
+    val_fraction: Amount = 0.01  # how much is held out
     tokenizer: str = "bpe"  # bpe, char, lengthmax; or that of a .model file, a dataset, a run or a Hugging Face model
-    vocab_size: int = 4096  # for bpe and lengthmax
-    tokenizer_sample_mb: float = 20.0  # they learn from about this much of the training text
+    vocab_size: Count = 4096  # for bpe and lengthmax
+    tokenizer_sample_mb: Amount = 20.0  # they learn from about this much of the training text
     domain_field: str = ""  # a field of the records; each of its values becomes a source of its own
     subset: str = ""  # of an hf: input
     split: str = ""  # of an hf: input; train if not given
     val_split: str = ""  # the split of an hf: input to use for validation
-    max_tokens: int = 0  # stop at this many training tokens; 0 takes all
-    shard_tokens: int = 100_000_000  # tokens in a shard; an interrupted run goes on from the last one finished
-    workers: int = 0  # processes that tokenize; 0 is one a core
+    max_tokens: Count = 0  # stop at this many training tokens; 0 takes all
+    shard_tokens: Count = 100_000_000  # tokens in a shard; an interrupted run goes on from the last one finished
+    workers: Count = 0  # processes that tokenize; 0 is one a core
     overwrite: bool = False  # replace the dataset in out_dir
 
     def __post_init__(self) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from configurator import configure
+from configurator import Count, configure
 from parts import devices
 from parts.checkpoint import load_model
 from parts.errors import UserError, note, run_script
@@ -22,10 +22,10 @@ from parts.sampling import Sampling
 class Settings(Sampling):
     ckpt: str = "out/stdlib"  # a run folder, a .pt file, or a Hugging Face name or folder
     start: str = ""  # the prompt, or FILE:path to read it from a file
-    num_samples: int = 1  # computed together, as one batch
-    max_new_tokens: int = 256  # in each sample
+    num_samples: Count = 1  # computed together, as one batch
+    max_new_tokens: Count = 256  # in each sample
     stop_at_end: bool = True  # end a sample where its document ends
-    seed: int = 1337  # the same seed gives the same samples
+    seed: Count = 1337  # the same seed gives the same samples
     interactive: bool = False  # continue line after line from standard input
     speculative: bool = True  # let a model that can draft tokens do so; the text is the same
     int8: bool = False  # round the weights to 8 bits: often faster on a CPU, slightly worse

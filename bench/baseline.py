@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from configurator import configure
+from configurator import Amount, Count, configure
 from model import ModelConfig
 from parts import devices
 from parts.data.datasets import open_dataset
@@ -22,11 +22,11 @@ from parts.errors import run_script
 class Settings(ModelConfig):
     family: Literal["gpt2", "llama"] = "llama"  # the architecture
     dataset: str = ""  # made by prepare.py
-    batch_size: int = 16  # rows in a step
-    max_iters: int = 1400  # steps
-    learning_rate: float = 3e-3  # at its peak, after 100 steps
-    min_lr: float = 0.0  # at the end
-    beta2: float = 0.95  # AdamW's
+    batch_size: Count = 16  # rows in a step
+    max_iters: Count = 1400  # steps
+    learning_rate: Amount = 3e-3  # at its peak, after 100 steps
+    min_lr: Amount = 0.0  # at the end
+    beta2: Amount = 0.95  # AdamW's
     score: bool = True  # finish by scoring the whole validation split
     compile: bool = False  # torch.compile
     device: str = "cpu"  # on cuda, in bf16

@@ -12,7 +12,7 @@ import torch
 from bench.baseline import build_model
 from bench.running import print_row
 from bench.throughput import SHAPES
-from configurator import configure
+from configurator import Count, configure
 from model import ModelConfig, Transformer
 from parts import devices
 from parts.errors import run_script
@@ -24,8 +24,8 @@ from parts.tokenizers.characters import Characters
 
 @dataclass
 class Settings:
-    tokens: int = 250  # in a sample
-    rounds: int = 5  # the contestants take turns, and the median counts
+    tokens: Count = 250  # in a sample
+    rounds: Count = 5  # the contestants take turns, and the median counts
     device: str = "cpu"  # or cuda
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import sentencepiece
 
 from bench.running import require_text, run
-from configurator import configure
+from configurator import Count, configure
 from parts.errors import run_script
 from parts.text.reading import Reader, Reading
 
@@ -16,7 +16,7 @@ from parts.text.reading import Reader, Reading
 @dataclass
 class Settings:
     input: str = ""  # 100 MB of text or more
-    vocab_size: int = 4096  # of the BPE
+    vocab_size: Count = 4096  # of the BPE
 
 
 def main() -> None:

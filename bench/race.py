@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from bench.running import print_row, require_text, run
-from configurator import configure
+from configurator import Count, configure
 from parts.errors import run_script
 
 _RECIPES: dict[str, dict[str, Any]] = {  # both on 4 layers of width 128
@@ -24,7 +24,7 @@ class Settings:
     race: Literal["shakespeare", "stories"] = "shakespeare"  # which
     input: str = ""  # the training text
     val_input: str = ""  # the validation text
-    seeds: int = 3  # runs of wrenlm for each dtype
+    seeds: Count = 3  # runs of wrenlm for each dtype
     dtypes: str = "auto,float32"  # wrenlm's; the baseline is always float32, as the peers are on a CPU
 
 

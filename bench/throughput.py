@@ -15,7 +15,7 @@ import torch
 
 import train
 from bench.running import print_row, require_text, run, time_training
-from configurator import configure
+from configurator import Count, configure
 from model import Transformer
 from parts import devices
 from parts.data.datasets import open_dataset
@@ -33,8 +33,8 @@ SHAPES = {
 class Settings:
     input: str = ""  # any text
     device: str = "cpu"  # or cuda
-    steps: int = 0  # of each contestant; 0 is 7 on a CPU and 50 on a GPU
-    rounds: int = 1  # runs of each contestant; a noisy machine needs several
+    steps: Count = 0  # of each contestant; 0 is 7 on a CPU and 50 on a GPU
+    rounds: Count = 1  # runs of each contestant; a noisy machine needs several
     eager_only: bool = False  # leave out the compiled contestants
 
 

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from bench.running import metrics, print_row, require_text, run
-from configurator import configure
+from configurator import Count, configure
 from parts.data.datasets import open_dataset
 from parts.errors import run_script
 from parts.text.reading import Reader, Reading
@@ -15,7 +15,7 @@ from parts.text.reading import Reader, Reading
 class Settings:
     input: str = ""  # the training text
     val_input: str = ""  # the validation text
-    vocab_size: int = 4096  # of both
+    vocab_size: Count = 4096  # of both
 
 
 def main() -> None:

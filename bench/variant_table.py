@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from bench.running import metrics, print_row, require_text, run
-from configurator import configure
+from configurator import Count, configure
 from model import Cache
 from parts.assembly import all_variants
 from parts.checkpoint import load_model
@@ -27,8 +27,8 @@ _SWITCHES = dict.fromkeys(("rings", "controllers", "specialists", "fractal_seed"
 class Settings:
     input: str = ""  # the training text
     val_input: str = ""  # the validation text
-    max_iters: int = 300  # steps of each run
-    seeds: int = 3  # runs of each variant
+    max_iters: Count = 300  # steps of each run
+    seeds: Count = 3  # runs of each variant
     only: str = ""  # the rows to run, separated by commas; all by default
 
 

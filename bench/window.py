@@ -4,14 +4,14 @@ import tempfile
 from dataclasses import dataclass
 
 from bench.running import print_row, require_text, run, time_training
-from configurator import configure
+from configurator import Count, configure
 from parts.errors import run_script
 
 
 @dataclass
 class Settings:
     input: str = ""  # any text
-    window: int = 256  # tokens
+    window: Count = 256  # tokens
     dtype: str = "float32"  # of the matmuls
 
 

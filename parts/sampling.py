@@ -6,17 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from configurator import Amount, Count
+
 
 @dataclass
 class Sampling:
-    temperature: float = 0.8  # below 1 sharpens, above 1 flattens; 0 always takes the likeliest token
-    top_k: int = 200  # keep this many of the likeliest tokens; 0 keeps all
-    top_p: float = 1.0  # keep the fewest likeliest tokens that hold this much probability
-    min_p: float = 0.0  # keep tokens at least this fraction as likely as the likeliest
-    tail_free: float = 1.0  # cut the tail where this much of the sorted probabilities' curvature is spent
-    presence_penalty: float = 0.0  # taken from the logit of every token generated so far
-    frequency_penalty: float = 0.0  # taken from it once for each time it was generated
-    penalty_decay: float = 1.0  # both penalties shrink by this factor with each token
+    temperature: Amount = 0.8  # below 1 sharpens, above 1 flattens; 0 always takes the likeliest token
+    top_k: Count = 200  # keep this many of the likeliest tokens; 0 keeps all
+    top_p: Amount = 1.0  # keep the fewest likeliest tokens that hold this much probability
+    min_p: Amount = 0.0  # keep tokens at least this fraction as likely as the likeliest
+    tail_free: Amount = 1.0  # cut the tail where this much of the sorted probabilities' curvature is spent
+    presence_penalty: Amount = 0.0  # taken from the logit of every token generated so far
+    frequency_penalty: Amount = 0.0  # taken from it once for each time it was generated
+    penalty_decay: Amount = 1.0  # both penalties shrink by this factor with each token
 
     def __post_init__(self) -> None:
         for name in ("top_p", "min_p", "tail_free", "penalty_decay"):
