@@ -1,11 +1,13 @@
 """The transformer: a Llama-style decoder that needs nothing but torch.
 
-Shapes: B rows, T positions, C = n_embd, H heads, D = C / H, V = vocab_size.
+Shapes: B rows, T positions, C = n_embd, H heads, D = head_dim, V = vocab_size.
 """
 
 import math
-from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -15,38 +17,52 @@ from torch.utils.checkpoint import checkpoint
 AUTO: Any = None  # the default of a setting that follows from others
 IGNORE = -100  # a target that counts in no loss, accuracy or token total
 
+# A setting's type may say when it can change. With no mark, changing it in a run takes --resume.
+_T = TypeVar("_T")
+Shape = Annotated[_T, "shape"]  # never: the stored weights depend on it
+Recipe = Annotated[_T, "recipe"]  # with --resume; and unlike the model's other settings, a fine-tune starts without it
+Free = Annotated[_T, "free"]  # at any time: the result stays the same
+Count = Annotated[int, "0 or more"]
+Amount = Annotated[float, "0 or more"]
+
 
 @dataclass
 class ModelConfig:
-    vocab_size: int = 4096  # always taken from the dataset
-    n_source: int = 1  # how many sources the data blends; always taken from the dataset
-    block_size: int = 128  # context length in tokens
-    n_layer: int = 4  # transformer blocks
-    n_head: int = 4  # query heads
-    n_kv_head: int = AUTO  # key and value heads, each shared by a group of query heads; follows n_head
-    n_embd: int = 128  # width of the residual stream
-    mlp_hidden: int = AUTO  # width of the MLP; follows n_embd (8/3 of it, rounded up to a multiple of 32)
-    window: int = 0  # a token attends to this many tokens, itself included; 0 is the whole context
-    qk_norm: bool = False  # RMSNorm on each head's queries and keys
-    tie_embeddings: bool = True  # the output head shares the embedding's weights
-    rope_theta: float = 10000.0  # base of the rotary frequencies
-    norm_eps: float = 1e-5  # added to the mean square in every norm
-    init_std: float = 0.02  # spread of the starting weights
-    dropout: float = 0.0  # on embeddings, attention weights and each block's two outputs
-    z_loss: float = 0.0  # weight of logsumexp(logits)^2 in the objective
-    logit_penalty: float = 0.0  # weight of max(logits)^2 / 2 in the objective (L2Wrap)
-    activation_checkpointing: bool = False  # recompute each block in the backward pass, to save memory
+    vocab_size: Shape[Count] = 4096  # always taken from the dataset
+    n_source: Shape[Count] = 1  # how many sources the data blends; always taken from the dataset
+    block_size: Shape[Count] = 128  # context length in tokens
+    n_layer: Shape[Count] = 4  # transformer blocks
+    n_head: Shape[Count] = 4  # query heads
+    n_kv_head: Shape[Count] = AUTO  # key and value heads, each shared by a group of query heads; follows n_head
+    n_embd: Shape[Count] = 128  # width of the residual stream
+    mlp_hidden: Shape[Count] = AUTO  # width of the MLP; follows n_embd (8/3 of it, rounded up to a multiple of 32)
+    window: Shape[Count] = 0  # a token attends to this many tokens, itself included; 0 is the whole context
+    qk_norm: Shape[bool] = False  # RMSNorm on each head's queries and keys
+    tie_embeddings: Shape[bool] = True  # the output head shares the embedding's weights
+    rope_theta: Shape[Amount] = 10000.0  # base of the rotary frequencies
+    norm_eps: Shape[Amount] = 1e-5  # added to the mean square in every norm
+    init_std: Recipe[Amount] = 0.02  # spread of the starting weights
+    dropout: Recipe[Amount] = 0.0  # on embeddings, attention weights and each block's two outputs
+    z_loss: Recipe[Amount] = 0.0  # weight of logsumexp(logits)^2 in the objective
+    logit_penalty: Recipe[Amount] = 0.0  # weight of max(logits)^2 / 2 in the objective (L2Wrap)
+    activation_checkpointing: Free[bool] = False  # recompute each block in the backward pass, to save memory
+    head_dim: Shape[Count] = AUTO  # width of a head; follows n_embd / n_head
+    qkv_bias: Shape[bool] = False  # biases on queries, keys and values, as in Qwen2
+    rope_scaling: Shape[list[float]] = field(default_factory=list)  # Llama 3's: factor, low, high, original context
 
     def __post_init__(self) -> None:
-        self.n_kv_head = self.n_kv_head or self.n_head
-        self.mlp_hidden = self.mlp_hidden or 32 * math.ceil(self.n_embd / 12)
         for name in ("block_size", "n_layer", "n_head", "n_embd"):
             if getattr(self, name) < 1:
                 raise ValueError(f"{name} must be at least 1")
-        if self.n_embd % (2 * self.n_head):
+        if not self.head_dim and self.n_embd % (2 * self.n_head):
             raise ValueError(f"n_embd ({self.n_embd}) must be an even multiple of n_head ({self.n_head})")
+        self.head_dim = self.head_dim or self.n_embd // self.n_head
+        self.n_kv_head = self.n_kv_head or self.n_head
+        self.mlp_hidden = self.mlp_hidden or 32 * math.ceil(self.n_embd / 12)
         if self.n_head % self.n_kv_head:
             raise ValueError(f"n_head ({self.n_head}) must be a multiple of n_kv_head ({self.n_kv_head})")
+        if self.head_dim % 2 or len(self.rope_scaling) not in (0, 4):
+            raise ValueError("head_dim must be even, and rope_scaling empty or four numbers")
         if not 0 <= self.dropout < 1:
             raise ValueError("dropout must be at least 0 and below 1")
 
@@ -57,14 +73,29 @@ class Cache:
     def __init__(self, capacity: int) -> None:
         self.capacity, self.length = capacity, 0
         self.buffers: dict[tuple[nn.Module, str], Tensor] = {}
+        # The new tokens' positions, (T,), in place of `length`. No shape then changes from one token to the next.
+        self.fixed: Tensor | None = None
 
     def extend(self, owner: nn.Module, name: str, new: Tensor) -> Tensor:
-        """Store `new` (..., T, D) after the earlier positions, and return them all."""
+        """Store `new` (..., T, D) after the earlier positions, and return them all; with `fixed`, the later too."""
         if (owner, name) not in self.buffers:
-            self.buffers[owner, name] = new.new_empty(*new.shape[:-2], self.capacity, new.size(-1))
-        filled = self.buffers[owner, name][..., : self.length + new.size(-2), :]
+            self.buffers[owner, name] = new.new_zeros(*new.shape[:-2], self.capacity, new.size(-1))
+        buffer = self.buffers[owner, name]
+        if self.fixed is not None:
+            return buffer.index_copy_(-2, self.fixed, new.to(buffer.dtype))
+        filled = buffer[..., : self.length + new.size(-2), :]
         filled[..., self.length :, :] = new
         return filled
+
+
+class Output(NamedTuple):
+    objective: Tensor  # what training minimises
+    loss: Tensor  # the plain next-token loss, comparable between any two runs on the same data
+    accuracy: Tensor
+    terms: dict[str, Tensor]  # everything else that was reported, unweighted
+
+
+Score = Callable[[Tensor, Tensor], Output]  # Transformer.score, or a wrapper that calls it
 
 
 @dataclass
@@ -76,9 +107,13 @@ class Context:
     sources: Tensor | None = None  # (B,) which source of the data each row came from
     cache: Cache | None = None
     terms: dict[str, tuple[float, list[Tensor]]] = field(default_factory=dict)
+    score: Score | None = None  # how this pass scores hidden states against targets
 
     @property
-    def positions(self) -> slice:
+    def positions(self) -> slice | Tensor:
+        """Of the tokens, as an index."""
+        if self.cache and self.cache.fixed is not None:
+            return self.cache.fixed
         start = self.cache.length if self.cache else 0
         return slice(start, start + self.tokens.size(1))
 
@@ -87,11 +122,20 @@ class Context:
         self.terms.setdefault(name, (weight, []))[1].append(value)
 
 
-class Output(NamedTuple):
-    objective: Tensor  # what training minimises
-    loss: Tensor  # the plain next-token loss, comparable between any two runs on the same data
-    accuracy: Tensor
-    terms: dict[str, Tensor]  # everything else that was reported, unweighted
+def linear(inputs: int, outputs: int, std: float, bias: bool = False) -> nn.Linear:
+    """A linear layer with normally distributed weights, and a bias of zero if any."""
+    layer = nn.Linear(inputs, outputs, bias)
+    _draw(layer, std)
+    return layer
+
+
+def _draw(layer: nn.Module, std: float) -> None:
+    vars(layer)["init_std"] = std  # for Transformer.init_weights
+    for name, weight in layer.named_parameters():
+        if name == "bias":
+            nn.init.zeros_(weight)
+        else:
+            nn.init.normal_(weight, std=std)
 
 
 class Rotary(nn.Module):
@@ -102,33 +146,60 @@ class Rotary(nn.Module):
 
     def __init__(self, dim: int, config: ModelConfig) -> None:
         super().__init__()
-        angles = torch.arange(config.block_size)[:, None] / config.rope_theta ** (torch.arange(0, dim, 2) / dim)
-        self.register_buffer("cos", angles.cos().repeat(1, 2), persistent=False)
-        self.register_buffer("sin", torch.cat([-angles.sin(), angles.sin()], -1), persistent=False)
+        self.dim, self.config = dim, config
+        self.register_buffer("cos", torch.empty(config.block_size, dim), persistent=False)
+        self.register_buffer("sin", torch.empty(config.block_size, dim), persistent=False)
+        self.reset_parameters()
 
-    def forward(self, x: Tensor, positions: slice) -> Tensor:  # (B, T, H, D)
+    def reset_parameters(self) -> None:
+        tokens_per_radian = self.config.rope_theta ** (torch.arange(0, self.dim, 2) / self.dim)
+        if self.config.rope_scaling:  # the slow channels become slower still
+            factor, low, high, original_context = self.config.rope_scaling
+            turns = original_context / (2 * math.pi * tokens_per_radian)
+            kept = ((turns - low) / (high - low)).clamp(0, 1)
+            tokens_per_radian = tokens_per_radian / (kept + (1 - kept) / factor)
+        angles = torch.arange(self.config.block_size)[:, None] / tokens_per_radian
+        self.cos.copy_(torch.cat([angles.cos(), angles.cos()], dim=1))
+        self.sin.copy_(torch.cat([-angles.sin(), angles.sin()], dim=1))
+
+    def forward(self, x: Tensor, positions: slice | Tensor) -> Tensor:  # (B, T, H, D)
         cos, sin = self.cos[positions, None].to(x.dtype), self.sin[positions, None].to(x.dtype)
         return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float) -> Tensor:
-    """Causal attention of q (B, H, T, D), the last T positions, over k and v (B, KV heads, all positions, D)."""
-    past, window = k.size(2) - q.size(2), min(window or k.size(2), k.size(2))
-    if q.size(2) == 1:
-        return F.scaled_dot_product_attention(q, k[:, :, -window:], v[:, :, -window:], None, dropout, enable_gqa=True)
-    by_hand = q.is_cpu and q.dtype == torch.bfloat16 and window <= 1024  # there, 3 to 6 times faster than SDPA
-    if past == 0 and window == k.size(2) and not by_hand:
-        return F.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=True, enable_gqa=True)
+def attend(q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float, at: slice | Tensor | None = None) -> Tensor:
+    """Causal attention of q (B, H, T, D) over k and v (B, KV heads, all positions, D).
 
-    # is_causal knows neither a cache nor a window, so these need a mask, and masked GPU kernels need equal heads.
-    # Each run of queries is given only the keys it can reach, which makes a window's cost linear in T.
-    k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) if x.size(1) < q.size(1) else x for x in (k, v))
-    position = torch.arange(k.size(2), device=q.device)
-    outputs = []
+    The queries are the last T positions, unless a tensor `at` says where they are.
+    """
+    length, groups = k.size(2), q.size(1) // k.size(1)
+    past, window = length - q.size(2), min(window or length, length)
+    if q.is_mps:  # torch 2.11 can misread permuted inputs there
+        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    mask = _mask(at, torch.arange(length, device=q.device), window, q.dtype) if isinstance(at, Tensor) else None
+
+    if q.size(2) == 1:  # decoding: the heads of a group can stand as the queries of one head
+        if mask is None:
+            k, v = k[:, :, -window:], v[:, :, -window:]
+        y = F.scaled_dot_product_attention(q.unflatten(1, (-1, groups))[:, :, :, 0], k, v, mask, dropout)
+        return y.flatten(1, 2)[:, :, None]
+    if groups > 1:  # given unequal heads, SDPA may fall back to a kernel that stores all T x T weights
+        k, v = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1)
+    if mask is not None:
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout)
+
+    by_hand = q.is_cpu and q.dtype == torch.bfloat16 and window <= 1024  # there, 3 to 6 times faster than SDPA
+    if past == 0 and window == length and not by_hand:
+        return F.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=True)
+    if past == 0 and q.is_cuda and torch.compiler.is_compiling() and not dropout and q.size(3) >= 16:
+        return _flex_window(q, k, v, window)
+
+    # is_causal knows neither a cache nor a window, so these need a mask. Each run of queries is given only the keys
+    # that it can reach, which makes a window's cost linear in T.
+    position, outputs = torch.arange(length, device=q.device), []
     for queries in q.split(256, dim=2):
         keys = slice(max(0, past - window + 1), past + queries.size(2))
-        distance = position[past : keys.stop, None] - position[keys]
-        mask = torch.where((distance >= 0) & (distance < window), 0.0, -math.inf).to(q.dtype)
+        mask = _mask(position[past : keys.stop], position[keys], window, q.dtype)
         if by_hand:
             weights = (queries * q.size(3) ** -0.5 @ k[:, :, keys].mT).add_(mask).softmax(-1)
             outputs.append(F.dropout(weights, dropout) @ v[:, :, keys])
@@ -138,13 +209,21 @@ def attend(q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float) -> Tens
     return torch.cat(outputs, dim=2)
 
 
-def linear(inputs: int, outputs: int, std: float, bias: bool = False) -> nn.Linear:
-    """A linear layer with normally distributed weights, and a bias of zero if any."""
-    layer = nn.Linear(inputs, outputs, bias)
-    nn.init.normal_(layer.weight, std=std)
-    if bias:
-        nn.init.zeros_(layer.bias)
-    return layer
+def _can_see(query: Tensor, key: Tensor, window: int) -> Tensor:
+    return (key <= query) & (query - key < window)
+
+
+def _mask(queries: Tensor, keys: Tensor, window: int, dtype: torch.dtype) -> Tensor:
+    return torch.where(_can_see(queries[:, None], keys, window), 0.0, -math.inf).to(dtype)
+
+
+def _flex_window(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+    """One fused kernel, which skips the blocks outside the window."""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention  # slow to import
+
+    length = q.size(2)
+    blocks = create_block_mask(lambda row, head, i, j: _can_see(i, j, window), None, None, length, length, q.device)
+    return flex_attention(q, k, v, block_mask=blocks)
 
 
 class Attention(nn.Module):
@@ -152,9 +231,9 @@ class Attention(nn.Module):
         super().__init__()
         self.config, self.rotary = config, rotary
         self.heads = [config.n_head, config.n_kv_head, config.n_kv_head]
-        head_dim = config.n_embd // config.n_head
-        self.qkv = linear(config.n_embd, sum(self.heads) * head_dim, config.init_std, bias)
-        self.out = linear(config.n_embd, config.n_embd, 0.0, bias)  # zero, so that a block starts as the identity
+        head_dim = config.head_dim
+        self.qkv = linear(config.n_embd, sum(self.heads) * head_dim, config.init_std, bias or config.qkv_bias)
+        self.out = linear(config.n_head * head_dim, config.n_embd, 0.0, bias)  # zero: a block starts as the identity
         if config.qk_norm:
             self.q_norm, self.k_norm = nn.RMSNorm(head_dim, config.norm_eps), nn.RMSNorm(head_dim, config.norm_eps)
 
@@ -167,7 +246,7 @@ class Attention(nn.Module):
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if ctx.cache:
             k, v = ctx.cache.extend(self, "k", k), ctx.cache.extend(self, "v", v)
-        y = attend(q, k, v, self.config.window, self.config.dropout if self.training else 0.0)
+        y = attend(q, k, v, self.config.window, self.config.dropout if self.training else 0.0, ctx.positions)
         return self.out(y.transpose(1, 2).flatten(2))
 
 
@@ -201,62 +280,19 @@ class Block(nn.Module):
         return x + self.dropout(self.mlp(self.mlp_norm(x), ctx))
 
 
-def _argmax(logits: Tensor) -> Tensor:  # (N, V) -> (N, 1)
-    """A CPU finds a maximum ten times faster than its place, so first find the group of ids that holds it."""
-    groups = logits.unflatten(1, (-1, math.gcd(logits.size(1), 64)))
-    best = groups.amax(2).argmax(1)
-    return (best * groups.size(2) + groups[torch.arange(len(best), device=best.device), best].argmax(1))[:, None]
+def _recomputed(block: nn.Module, x: Tensor, ctx: Context) -> Tensor:
+    """block(x, ctx), keeping no activations for the backward pass."""
+    if not torch.compiler.is_compiling():
+        return checkpoint(block, x, ctx, use_reentrant=False)
 
+    def run(x: Tensor) -> tuple[Tensor, dict[tuple[str, float], list[Tensor]]]:
+        own = replace(ctx, terms={})  # the compiler allows no side effects here, so reports leave as results
+        return block(x, own), {(name, weight): values for name, (weight, values) in own.terms.items()}
 
-def _score_rows(logits: Tensor, targets: Tensor, config: ModelConfig) -> tuple[Tensor, Tensor]:
-    """Each row's loss, hit, z-loss and logit penalty, (N, 4); and its objective's gradient by its logits, (N, V)."""
-    guess, grad = _argmax(logits), logits.softmax(-1)
-    top = logits.gather(1, guess)
-    log_z = top - grad.gather(1, guess).log()
-    scores = torch.cat([log_z - logits.gather(1, targets), guess == targets, log_z**2, top**2 / 2], dim=1)
-    if config.z_loss:
-        grad *= 1 + 2 * config.z_loss * log_z
-    if config.logit_penalty:
-        grad.scatter_add_(1, guess, config.logit_penalty * top)
-    return scores, grad.scatter_add_(1, targets, torch.full_like(top, -1))
-
-
-class _ChunkedHead(torch.autograd.Function):
-    """The output layer and its loss, a chunk of rows at a time, so that the full (B * T, V) logits never exist.
-
-    Each chunk's gradient is taken while its logits are at hand, which leaves backward only a scaling to do.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, config: ModelConfig, train: bool) -> Any:
-        device = hidden.device.type
-        mixed = device != "meta" and torch.is_autocast_enabled(device)
-        w = weight.to(torch.get_autocast_dtype(device)) if mixed else weight
-        rows = max(256, 2**22 // len(w)) if device == "cpu" else 4096
-        totals, hidden_grads, weight_grad = hidden.new_zeros(4), [], torch.zeros_like(weight) if train else weight
-        for h, target in zip(hidden.to(w.dtype).split(rows), targets[:, None].split(rows), strict=True):
-            counts = target != IGNORE
-            scores, grad = _score_rows((h @ w.T).to(hidden.dtype), target.clamp(min=0), config)
-            totals += (scores * counts).sum(0)
-            if train:
-                grad = grad.to(w.dtype)
-                hidden_grads.append((grad @ w) * counts)
-                if mixed:  # the sum over chunks stays in full precision
-                    weight_grad += grad.T @ (h * counts)
-                else:
-                    weight_grad.addmm_(grad.T, h * counts)
-            del grad
-        count = (targets != IGNORE).sum().clamp(min=1)
-        if train:
-            ctx.save_for_backward(torch.cat(hidden_grads).to(hidden.dtype), weight_grad, count)
-        means = totals / count
-        ctx.mark_non_differentiable(means)
-        return means[0] + config.z_loss * means[2] + config.logit_penalty * means[3], means
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> Any:
-        hidden_grad, weight_grad, count = ctx.saved_tensors
-        return hidden_grad * (upstream / count), weight_grad * (upstream / count), None, None, None
+    x, reports = checkpoint(run, x, use_reentrant=False)
+    for (name, weight), values in reports.items():
+        ctx.terms.setdefault(name, (weight, []))[1].extend(values)
+    return x
 
 
 class Transformer(nn.Module):
@@ -264,9 +300,9 @@ class Transformer(nn.Module):
         super().__init__()
         self.config = config
         self.embedding = nn.Embedding(config.vocab_size, config.n_embd)
-        nn.init.normal_(self.embedding.weight, std=config.init_std)
+        _draw(self.embedding, config.init_std)
         self.dropout = nn.Dropout(config.dropout)
-        rotary = Rotary(config.n_embd // config.n_head, config)
+        rotary = Rotary(config.head_dim, config)
         self.blocks = nn.ModuleList(Block(config, rotary) for _ in range(config.n_layer))
         self.norm: nn.Module = nn.RMSNorm(config.n_embd, config.norm_eps)
         self.head = linear(config.n_embd, config.vocab_size, config.init_std)
@@ -277,6 +313,19 @@ class Transformer(nn.Module):
         self.after_blocks = nn.ModuleDict()  # likewise, ahead of the final norm
         self.extra_losses = nn.ModuleDict()  # each sees the final states and calls ctx.report
 
+    def init_weights(self, device: torch.device | str = "cpu") -> None:
+        """Give memory and starting values to whatever was built on `meta`. What a constructor has drawn is kept."""
+        tied = self.head.weight is self.embedding.weight
+        for module in self.modules():
+            if any(tensor.is_meta for tensor in [*module.parameters(recurse=False), *module.buffers(recurse=False)]):
+                module.to_empty(device=device, recurse=False)
+                if "init_std" in vars(module):
+                    _draw(module, vars(module)["init_std"])
+                else:
+                    module.reset_parameters()  # type: ignore[operator]
+        if tied:
+            self.head.weight = self.embedding.weight
+
     def hidden_states(self, ctx: Context) -> Tensor:
         x = self.embedding(ctx.tokens)  # (B, T, C)
         for layer in self.before_blocks.values():
@@ -284,25 +333,54 @@ class Transformer(nn.Module):
         x = self.dropout(x)
         recompute = self.config.activation_checkpointing and self.training
         for block in self.blocks:
-            x = checkpoint(block, x, ctx, use_reentrant=False) if recompute else block(x, ctx)
+            x = _recomputed(block, x, ctx) if recompute else block(x, ctx)
         for layer in self.after_blocks.values():
             x = layer(x, ctx)
-        if ctx.cache:
+        if ctx.cache and ctx.cache.fixed is None:
             ctx.cache.length += x.size(1)
         return self.norm(x)
 
-    def score(self, hidden: Tensor, targets: Tensor) -> Output:
-        """The main loss: how well the output head predicts `targets` (B, T) from `hidden` (B, T, C)."""
-        weight, config = self.head.weight, self.config
-        rows = hidden.flatten(0, 1).to(weight.dtype)
-        objective, means = _ChunkedHead.apply(rows, weight, targets.flatten(), config, torch.is_grad_enabled())
-        terms = {name: means[i] for i, name in ((2, "z_loss"), (3, "logit_penalty")) if getattr(config, name)}
-        return Output(objective, means[0], means[1], terms)
+    def to_logits(self, hidden: Tensor) -> Tensor:  # (..., C) -> (..., V)
+        """The one place where hidden states become logits: for training, evaluation, sampling and export."""
+        return self.head(hidden)
 
-    def forward(self, tokens: Tensor, targets: Tensor, sources: Tensor | None = None) -> Output:
-        ctx = Context(tokens, targets, sources)
+    def score_tokens(self, hidden: Tensor, targets: Tensor) -> Output:
+        """The main loss, and its companions, for each of `targets` (B, T). They are 0 where a target is IGNORE."""
+        logits, counts = self.to_logits(hidden).float(), targets != IGNORE
+        loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(targets)
+        objective, terms = loss, {}
+        if self.config.z_loss:
+            terms["z_loss"] = counts * logits.logsumexp(-1) ** 2
+            objective = objective + self.config.z_loss * terms["z_loss"]
+        if self.config.logit_penalty:
+            terms["logit_penalty"] = counts * logits.max(-1).values ** 2 / 2
+            objective = objective + self.config.logit_penalty * terms["logit_penalty"]
+        return Output(objective, loss, (logits.argmax(-1) == targets).float(), terms)
+
+    def score(self, hidden: Tensor, targets: Tensor) -> Output:
+        """The same, as means over the targets that count."""
+        objective, loss, hits, terms = self.score_tokens(hidden, targets)
+        count = (targets != IGNORE).sum().clamp(min=1)
+        means = {name: values.detach().sum() / count for name, values in terms.items()}
+        return Output(objective.sum() / count, loss.detach().sum() / count, hits.sum() / count, means)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        targets: Tensor | None = None,
+        sources: Tensor | None = None,
+        reduction: Literal["mean", "none"] = "mean",
+        score: Score | None = None,
+    ) -> Output | Tensor:
+        """The losses; or without targets, the logits. `score` may be a wrapper of self.score that saves memory."""
+        if targets is None:
+            return self.logits(tokens)
+        score = score or self.score
+        ctx = Context(tokens, targets, sources, score=score)
         hidden = self.hidden_states(ctx)
-        objective, loss, accuracy, terms = self.score(hidden, targets)
+        if reduction == "none":
+            return self.score_tokens(hidden, targets)
+        objective, loss, accuracy, terms = score(hidden, targets)
         for layer in self.extra_losses.values():
             layer(hidden, ctx)
         for name, (weight, values) in ctx.terms.items():
@@ -313,7 +391,7 @@ class Transformer(nn.Module):
         return Output(objective, loss, accuracy, terms)
 
     def logits(self, tokens: Tensor, cache: Cache | None = None) -> Tensor:  # (B, T, V)
-        return self.head(self.hidden_states(Context(tokens, cache=cache)))
+        return self.to_logits(self.hidden_states(Context(tokens, cache=cache)))
 
     @torch.no_grad()
     def generate(self, tokens: Tensor, count: int, temperature: float = 1.0) -> Tensor:
@@ -324,11 +402,30 @@ class Transformer(nn.Module):
             tokens = torch.cat([tokens, chosen], dim=1)
         return tokens
 
+    @torch.no_grad()
+    def probe(self) -> Tensor:
+        """Some of the logits for a fixed row of tokens. A checkpoint keeps them, to know the code that made it."""
+        config, was_training = self.config, self.training
+        tokens = torch.arange(min(32, config.block_size), device=self.embedding.weight.device) * 7919 + 1
+        logits = self.eval()(tokens[None] % config.vocab_size)[0].float().cpu()
+        self.train(was_training)
+        return torch.cat([logits[:, :: 1 + config.vocab_size // 16], logits.amax(1, keepdim=True)], dim=1)
+
+    def answers_probe(self, stored: Tensor) -> bool:
+        """Whether it computes what the model that gave `stored` did, but for rounding."""
+        answer = self.probe()[: len(stored)]
+        stored = stored[: len(answer)]  # the context may have shrunk
+        return answer.shape == stored.shape and bool((answer - stored).abs().max() <= 3e-4 * stored.abs().max())
+
     @classmethod
     def load(cls, path: str) -> "Transformer":
         """Open a checkpoint that uses no variants, with this file alone."""
         saved = torch.load(path, map_location="cpu", weights_only=True)
         known = {entry.name for entry in fields(ModelConfig)}
+        if unknown := set(saved.get("model_settings", ())) - known:
+            raise ValueError(f"{path} has settings that this model.py does not know: {', '.join(sorted(unknown))}")
         model = cls(ModelConfig(**{key: value for key, value in saved["settings"].items() if key in known}))
         model.load_state_dict(saved["model"])
+        if "probe" in saved and not model.answers_probe(saved["probe"]):
+            warnings.warn(f"this model.py computes other logits than the code that wrote {path}", stacklevel=2)
         return model.eval()

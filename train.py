@@ -16,7 +16,7 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
-from model import AUTO, IGNORE, ModelConfig, Transformer
+from model import AUTO, IGNORE, Amount, Count, ModelConfig, Transformer
 from parts import devices
 from parts.assembly import build_model
 from parts.data.batches import Batch
@@ -36,35 +36,35 @@ class Settings(ModelConfig):  # the model's own settings are at the top of model
     curriculum: list = field(default_factory=list)  # stages, each (end as a fraction of the run, {source: weight})
     tokenizer: str = ""  # only for hf: streams: a .model file, a dataset, a run or a Hugging Face name
     text_field: str = ""  # only for hf: streams: the field that holds the text; found if not given
-    stride: int = 0  # tokens between the starts of training windows; 0 is block_size, less overlaps them
-    batch_size: int = 16  # rows in one forward pass
-    gradient_accumulation_steps: int = 1  # forward passes in one update, counted over all processes
-    seed: int = 1337  # of the starting weights, the order of the data and dropout
+    stride: Count = 0  # tokens between the starts of training windows; 0 is block_size, less overlaps them
+    batch_size: Count = 16  # rows in one forward pass
+    gradient_accumulation_steps: Count = 1  # forward passes in one update, counted over all processes
+    seed: Count = 1337  # of the starting weights, the order of the data and dropout
     # Schedule
-    max_iters: int = 2000  # updates in the run
-    epochs: float = 0.0  # if above 0, passes over the training data, in place of max_iters
-    learning_rate: float = 1e-3  # at its peak
-    min_lr: float = AUTO  # where the decay ends; follows learning_rate (a tenth of it)
+    max_iters: Count = 2000  # updates in the run
+    epochs: Amount = 0.0  # if above 0, passes over the training data, in place of max_iters
+    learning_rate: Amount = 1e-3  # at its peak
+    min_lr: Amount = AUTO  # where the decay ends; follows learning_rate (a tenth of it)
     schedule: Literal["cosine", "wsd", "constant"] = "cosine"  # after warmup; wsd holds the peak, then falls linearly
-    warmup_iters: int = 100  # updates of linear rise to the peak
-    lr_decay_iters: int = AUTO  # the update at which min_lr is reached; follows max_iters
-    decay_fraction: float = 0.4  # the share of lr_decay_iters that wsd spends falling
+    warmup_iters: Count = 100  # updates of linear rise to the peak
+    lr_decay_iters: Count = AUTO  # the update at which min_lr is reached; follows max_iters
+    decay_fraction: Amount = 0.4  # the share of lr_decay_iters that wsd spends falling
     # Optimizer
     optimizer: str = "adamw"  # adamw, muon, or the name of a class in torch.optim
     optimizer_args: dict = field(default_factory=dict)  # further arguments for a torch.optim class
-    beta1: float = 0.9  # AdamW's memory of the gradient
-    beta2: float = 0.95  # AdamW's memory of its square
-    weight_decay: float = 0.1  # on matrices; never on norms, gates or biases
-    muon_lr: float = AUTO  # Muon's peak rate for the hidden matrices; follows learning_rate (ten times it)
-    muon_momentum: float = 0.95  # Muon's memory of the gradient
-    grad_clip: float = 1.0  # the largest global gradient norm; 0 does not clip
-    max_skipped: int = 10  # give up after this many non-finite steps in a row
+    beta1: Amount = 0.9  # AdamW's memory of the gradient
+    beta2: Amount = 0.95  # AdamW's memory of its square
+    weight_decay: Amount = 0.1  # on matrices; never on norms, gates or biases
+    muon_lr: Amount = AUTO  # Muon's peak rate for the hidden matrices; follows learning_rate (ten times it)
+    muon_momentum: Amount = 0.95  # Muon's memory of the gradient
+    grad_clip: Amount = 1.0  # the largest global gradient norm; 0 does not clip
+    max_skipped: Count = 10  # give up after this many non-finite steps in a row
     # Evaluation and logging
-    eval_interval: int = 250  # steps between evaluations, each followed by a save; 0 is at the end only
-    eval_iters: int = 20  # batches of each split in an evaluation; 0 is the whole validation split
-    patience: int = 0  # stop after this many evaluations without a new best; 0 never does
-    log_interval: int = 10  # steps between lines of the log
-    sample_tokens: int = 0  # print a sample of this length at each evaluation
+    eval_interval: Count = 250  # steps between evaluations, each followed by a save; 0 is at the end only
+    eval_iters: Count = 20  # batches of each split in an evaluation; 0 is the whole validation split
+    patience: Count = 0  # stop after this many evaluations without a new best; 0 never does
+    log_interval: Count = 10  # steps between lines of the log
+    sample_tokens: Count = 0  # print a sample of this length at each evaluation
     tensorboard_log: bool = False  # also log to out_dir/tensorboard
     wandb_log: bool = False  # also log to Weights & Biases
     wandb_project: str = "wrenlm"  # its project
@@ -74,11 +74,11 @@ class Settings(ModelConfig):  # the model's own settings are at the top of model
     init_from: str = "scratch"  # or a model to fine-tune: a run, a .pt file, or a Hugging Face name or folder
     resume: bool = False  # continue although settings changed; those not given come from the checkpoint
     overwrite: bool = False  # discard the run in out_dir
-    save_interval: int = 0  # steps between further saves of latest.pt
-    keep_last: int = 0  # also keep this many of the latest saves, as recent_STEP.pt
-    snapshot_interval: int = 0  # steps between saves that are kept for good, as snapshot_STEP.pt
-    stop_after: int = 0  # save and leave at this step, with the schedule unchanged
-    max_minutes: float = 0.0  # save and leave after this long
+    save_interval: Count = 0  # steps between further saves of latest.pt
+    keep_last: Count = 0  # also keep this many of the latest saves, as recent_STEP.pt
+    snapshot_interval: Count = 0  # steps between saves that are kept for good, as snapshot_STEP.pt
+    stop_after: Count = 0  # save and leave at this step, with the schedule unchanged
+    max_minutes: Amount = 0.0  # save and leave after this long
     dry_run: bool = False  # time a few steps, project the run's duration, and write nothing
     # Hardware
     device: str = "auto"  # cpu, mps, cuda or cuda:N

@@ -2,6 +2,7 @@
 
 import errno
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,8 @@ import torch
 
 from parts.errors import UserError, note
 
-FORMAT = 1
-Checkpoint = dict[str, Any]
+FORMAT = 2  # the newest that this code reads
+Checkpoint = dict[str, Any]  # train.py's `checkpoint` shows its keys; reading adds "file"
 
 
 class DamagedCheckpoint(UserError):
@@ -19,27 +20,27 @@ class DamagedCheckpoint(UserError):
 
 def read_checkpoint(path: Path, peek: bool = False) -> Checkpoint:
     """With `peek`, the tensors are neither read nor checked."""
-    with open(path, "rb") as file:  # a file that may not be read is not thereby damaged
-        try:
-            intact = peek or zipfile.ZipFile(file).testzip() is None  # torch.load ignores the checksums
-            saved = torch.load(path, map_location="cpu", weights_only=True, mmap=peek) if intact else None
-        except Exception as error:
-            if isinstance(error, MemoryError) or "allocate memory" in str(error):
-                raise
-            if isinstance(error, OSError) and error.errno in (
-                errno.EIO,
-                errno.ESTALE,
-            ):  # the disk's fault, perhaps briefly
-                raise
-            if peek:  # some file systems cannot map files
-                return read_checkpoint(path)
-            saved = None
+    saved = _load(path, peek)
     if isinstance(saved, dict) and isinstance(saved.get("format"), int):
         if saved["format"] > FORMAT:
             raise UserError(f"{path} has format {saved['format']}, newer than this code's {FORMAT}. Update wrenlm.")
         if saved.keys() >= {"step", "model", "settings", "tokenizer"}:
-            return saved
+            return saved | {"file": path}
     raise DamagedCheckpoint(f"{path} is damaged, or is not a wrenlm checkpoint")
+
+
+def _load(path: Path, peek: bool) -> object:
+    """None if the file is damaged."""
+    with open(path, "rb") as file:  # a file that may not be read is not thereby damaged
+        try:
+            if not peek and zipfile.ZipFile(file).testzip():  # torch.load ignores the checksums
+                return None
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=peek)
+        except Exception as error:
+            is_the_disks_fault = isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE)
+            if is_the_disks_fault or isinstance(error, MemoryError) or "allocate memory" in str(error):
+                raise
+            return _load(path, peek=False) if peek else None  # some file systems cannot map files
 
 
 def checkpoints_at(path: Path) -> list[Path]:
@@ -56,3 +57,13 @@ def read_file_or_run(path: Path) -> Checkpoint:
         except DamagedCheckpoint as error:
             note(f"{error}; using {last}")
     return read_checkpoint(last)
+
+
+def is_unfinished(saved: Checkpoint) -> bool:
+    """Whether the run that wrote this file has steps left to take, judged by its latest.pt."""
+    with suppress(OSError, UserError):
+        saved = read_checkpoint(saved["file"].with_name("latest.pt"), peek=True)
+    if "progress" not in saved:
+        return False
+    out_of_patience = 0 < saved["settings"]["patience"] <= saved["progress"]["evaluations_since_best"]
+    return saved["step"] < saved["settings"]["max_iters"] and not out_of_patience

@@ -3,12 +3,13 @@
 import gc
 import importlib
 import os
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from difflib import get_close_matches
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 
 class UserError(Exception):
@@ -18,11 +19,18 @@ class UserError(Exception):
 def note(message: str) -> None:
     """Tell the user something, once however many processes there are."""
     if os.environ.get("RANK", "0") == "0":
-        print(message, file=sys.stderr, flush=True)
+        with suppress(OSError):  # the terminal may be gone, with a save still to come
+            print(printable(message), file=sys.stderr, flush=True)
 
 
-def suggest(word: str, known: Any) -> str:
-    return "".join(f" Did you mean {match}?" for match in get_close_matches(word, list(known), n=1))
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a terminal shows them and does not obey them."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    matches = get_close_matches(word, list(known), n=1)
+    return f" Did you mean {matches[0]}?" if matches else ""
 
 
 def import_extra(module: str, purpose: str, package: str = "") -> ModuleType:
@@ -63,7 +71,7 @@ def run_script(main: Callable[[], None], should_print: Callable[[bool], bool] = 
         if should_print(message is not None):
             if message is None:
                 raise
-            print(f"error: {message}", file=sys.stderr, flush=True)
+            print(f"error: {printable(message)}", file=sys.stderr, flush=True)
     # The threads of a Parquet stream left early, or of a process group, can hang or abort the interpreter's shutdown.
     if "datasets" in sys.modules or os.environ.get("WORLD_SIZE", "1") != "1":
         with suppress(OSError):

@@ -62,7 +62,7 @@ def _compile_single_tokens(model: Any) -> None:
 
     def hidden_states(ctx: Context) -> Tensor:
         # Prompts, drafts and the first two positions would each cost another compilation.
-        if ctx.tokens.size(1) > 1 or ctx.positions.start < 2:
+        if ctx.tokens.size(1) > 1 or not ctx.cache or ctx.cache.length < 2:
             return plain(ctx)
         with compiler_fallback(insist=True):
             return compiled(ctx)

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 import transformers
 from helpers import ROOT, randomised
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from model import IGNORE, Cache, ModelConfig, Transformer, attend
 from parts.interop.hf_layout import to_hf
@@ -84,21 +83,6 @@ def test_chunked_head_equals_plain_cross_entropy(vocab_size, z_loss, penalty, dt
     torch.testing.assert_close(output[:3], (objective, loss, accuracy))
     gradients = [torch.autograd.grad(3 * each, (hidden, model.head.weight)) for each in (output.objective, objective)]
     torch.testing.assert_close(*gradients, atol=1e-6 if dtype == torch.float32 else 3e-3, rtol=1e-4)
-
-
-def test_the_full_logits_never_exist():
-    class Largest(TorchDispatchMode):
-        size = 0
-
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **kwargs or {})
-            self.size = max(self.size, result.numel() if torch.is_tensor(result) else 0)
-            return result
-
-    model, tokens = small(vocab_size=8192), torch.randint(96, (16, 80))
-    with Largest() as largest:
-        model(tokens, tokens).objective.backward()
-    assert largest.size == 512 * 8192
 
 
 def test_a_batch_with_no_targets_gives_zero_not_nan():

@@ -8,20 +8,20 @@ instead; the ratio between the two is the same.
 """
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import Attention, Context, ModelConfig, Transformer, linear
+from model import Attention, Context, ModelConfig, Shape, Transformer, linear
 
 ORDER = -1  # first, so that other variants replace its parts and not the reverse
 
 
 @dataclass
 class Settings(ModelConfig):
-    positions: Literal["learned", "sinusoidal"] = "learned"  # classic: how absolute positions are encoded
+    positions: Shape[Literal["learned", "sinusoidal"]] = "learned"  # classic: how absolute positions are encoded
 
     def __post_init__(self) -> None:
         self.mlp_hidden = self.mlp_hidden or 4 * self.n_embd
@@ -33,20 +33,30 @@ class Positions(nn.Module):
 
     def __init__(self, config: Settings) -> None:
         super().__init__()
-        length, width = config.block_size, config.n_embd
+        self.config, table = config, torch.empty(config.block_size, config.n_embd)
         if config.positions == "learned":
-            self.table = nn.Parameter(config.init_std * torch.randn(length, width))
+            self.table = nn.Parameter(table)
+        else:
+            self.register_buffer("table", table)
+        self.reset_parameters()
+        self.register_load_state_dict_pre_hook(_shorten_stored_table)
+
+    def reset_parameters(self) -> None:
+        length, width = self.table.shape
+        if self.config.positions == "learned":
+            nn.init.normal_(self.table, std=self.config.init_std)
         else:
             angles = torch.arange(length)[:, None] / 10000 ** (torch.arange(0, width, 2) / width)
-            self.register_buffer("table", torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1) / width**0.5)
+            self.table.copy_(torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1) / width**0.5)
 
     def forward(self, x: Tensor, ctx: Context) -> Tensor:
         return x + self.table[ctx.positions]
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if prefix + "table" in state_dict:  # fine-tuning may shorten the context
-            state_dict[prefix + "table"] = state_dict[prefix + "table"][: len(self.table)]
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+def _shorten_stored_table(module: Positions, weights: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Fine-tuning may shorten the context."""
+    if prefix + "table" in weights:
+        weights[prefix + "table"] = weights[prefix + "table"][: len(module.table)]
 
 
 class GeluMLP(nn.Module):

@@ -8,36 +8,38 @@ The true domain is only ever a target, so sampling needs none.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import Context, ModelConfig, Transformer, linear
+from model import MLP, Amount, Context, ModelConfig, Recipe, Transformer, linear
 
 ORDER = 1  # last, since it wraps whichever MLP is there
 
 
 @dataclass
 class Settings(ModelConfig):
-    domain_weight: float = 0.1  # domain: weight of the loss on the guessed domain
+    domain_weight: Recipe[Amount] = 0.1  # domain: weight of the loss on the guessed domain
 
 
 class GatedByDomain(nn.Module):
-    def __init__(self, mlp: Any, config: Settings) -> None:
+    def __init__(self, mlp: MLP, config: Settings) -> None:
         super().__init__()
         self.mlp, self.loss_weight = mlp, config.domain_weight
         self.guess = linear(config.n_embd, config.n_source, config.init_std)
         self.gates = nn.Parameter(torch.zeros(config.n_source * mlp.out.in_features))  # flat, so it is not decayed
 
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.gates)
+
     def forward(self, x: Tensor, ctx: Context) -> Tensor:
         evidence = self.guess(x).float()
         if ctx.cache:
             evidence = ctx.cache.extend(self, "evidence", evidence)
-        logits = (evidence.cumsum(1) / torch.arange(1, evidence.size(1) + 1, device=x.device)[:, None])[
-            :, ctx.positions
-        ]
+        running_mean = evidence.cumsum(1) / torch.arange(1, evidence.size(1) + 1, device=x.device)[:, None]
+        logits = running_mean[:, ctx.positions]
         if ctx.sources is not None:
             truth = ctx.sources[:, None].expand(logits.shape[:2])
             ctx.report("domain", F.cross_entropy(logits.flatten(0, 1), truth.flatten()), self.loss_weight)
@@ -50,4 +52,4 @@ def apply(model: Transformer, config: Settings) -> None:
     if config.n_source < 2:
         raise ValueError("the variant domain needs two sources or more: prepare with --domain_field, or blend datasets")
     for block in model.blocks:
-        block.mlp = GatedByDomain(block.mlp, config)
+        block.mlp = GatedByDomain(cast(MLP, block.mlp), config)  # any module with `units` and `out`

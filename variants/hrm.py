@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import AUTO, Context, ModelConfig, Transformer, linear
+from model import AUTO, Context, Count, ModelConfig, Shape, Transformer, linear
 
 
 @dataclass
 class Settings(ModelConfig):
-    hrm_steps: int = 3  # hrm: rounds of refinement
-    hrm_hidden: int = AUTO  # hrm: width between down and up; follows n_embd
+    hrm_steps: Shape[Count] = 3  # hrm: rounds of refinement
+    hrm_hidden: Shape[Count] = AUTO  # hrm: width between down and up; follows n_embd
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -34,6 +34,9 @@ class Refinement(nn.Module):
         self.down = linear(2 * config.n_embd, config.hrm_hidden, config.init_std)
         self.up = linear(config.hrm_hidden, config.n_embd, config.init_std)
         self.gate = nn.Parameter(torch.zeros(config.n_embd))
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.gate)
 
     def forward(self, start: Tensor, ctx: Context) -> Tensor:
         h = start

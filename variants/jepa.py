@@ -11,15 +11,15 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import IGNORE, Context, ModelConfig, Transformer, linear
+from model import IGNORE, Amount, Context, Count, ModelConfig, Recipe, Shape, Transformer, linear
 
 TRAINING_ONLY = True
 
 
 @dataclass
 class Settings(ModelConfig):
-    jepa_offset: int = 4  # jepa: how many tokens ahead the predicted state is
-    jepa_weight: float = 0.1  # jepa: weight of its loss
+    jepa_offset: Shape[Count] = 4  # jepa: how many tokens ahead the predicted state is
+    jepa_weight: Recipe[Amount] = 0.1  # jepa: weight of its loss
 
     def __post_init__(self) -> None:
         super().__post_init__()

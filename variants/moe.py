@@ -11,28 +11,56 @@ objective does not depend on how rows are grouped into micro-batches or processe
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import AUTO, MLP, Context, ModelConfig, Transformer, linear
+from model import AUTO, MLP, Amount, Context, Count, ModelConfig, Recipe, Shape, Transformer, linear
 
 CONFLICTS = {"oscillators": "both replace the MLP", "domain": "it gates one MLP's units, and routed experts are many"}
 
 
 @dataclass
 class Settings(ModelConfig):
-    moe_experts: int = 6  # moe: routed experts
-    moe_shared: int = 1  # moe: experts that see every token
-    moe_top_k: int = 2  # moe: routed experts a token
-    moe_hidden: int = AUTO  # moe: width of an expert; follows mlp_hidden, so that a token costs about the same
-    moe_balance_weight: float = 0.01  # moe: weight of the balancing loss
+    moe_experts: Shape[Count] = 6  # moe: routed experts
+    moe_shared: Shape[Count] = 1  # moe: experts that see every token
+    moe_top_k: Shape[Count] = 2  # moe: routed experts a token
+    moe_hidden: Shape[Count] = AUTO  # moe: width of an expert; follows mlp_hidden, so that a token costs about the same
+    moe_balance_weight: Recipe[Amount] = 0.01  # moe: weight of the balancing loss
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not 1 <= self.moe_top_k <= self.moe_experts:
             raise ValueError(f"moe_top_k must be from 1 to moe_experts ({self.moe_experts})")
-        self.moe_hidden = self.moe_hidden or 16 * max(
-            1, round(self.mlp_hidden / (self.moe_top_k + self.moe_shared) / 16)
-        )
+        experts_a_token = self.moe_top_k + self.moe_shared
+        self.moe_hidden = self.moe_hidden or 16 * max(1, round(self.mlp_hidden / experts_a_token / 16))
+
+
+class _AllExperts:
+    """Runs MLP's own methods on rows that are sorted by expert, with each linear layer as one grouped matmul."""
+
+    def __init__(self, experts: nn.ModuleList, ends: Tensor) -> None:
+        self.experts, self.ends = experts, ends  # where each expert's rows end
+
+    def _multiply(self, name: str, x: Tensor) -> Tensor:
+        weights = torch.stack([getattr(expert, name).weight for expert in self.experts]).bfloat16()
+        return F.grouped_mm(x.bfloat16().contiguous(), weights.mT, offs=self.ends)
+
+    def gate_up(self, x: Tensor) -> Tensor:
+        return self._multiply("gate_up", x)
+
+    def out(self, x: Tensor) -> Tensor:
+        return self._multiply("out", x)
+
+    units, forward = MLP.units, MLP.forward
+
+
+def _can_group(expert: nn.Module, x: Tensor) -> bool:
+    """The kernel takes bf16 rows of whole 16 bytes. An MLP that was edited to hold more runs expert by expert."""
+    device, layers = x.device.type, dict(expert.named_children())
+    in_bf16 = not x.is_meta and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
+    if not in_bf16 or device == "mps" or list(layers) != ["gate_up", "out"] or len(list(expert.parameters())) != 2:
+        return False
+    return all(type(layer) is nn.Linear and layer.in_features % 8 == 0 for layer in layers.values())
 
 
 class Experts(nn.Module):
@@ -42,6 +70,8 @@ class Experts(nn.Module):
         self.router = linear(config.n_embd, config.moe_experts, config.init_std)
         self.experts = nn.ModuleList(MLP(config, config.moe_hidden) for _ in range(config.moe_experts))
         self.shared = MLP(config, config.moe_shared * config.moe_hidden) if config.moe_shared else None
+        # Anything else that an edited MLP keeps on `self` would be missing from _AllExperts.
+        self.groups = vars(self.experts[0]).keys() == vars(nn.Module()).keys()
 
     def forward(self, x: Tensor, ctx: Context) -> Tensor:
         top_k = self.config.moe_top_k
@@ -51,25 +81,28 @@ class Experts(nn.Module):
             weights = top_k * weights / weights.sum(-1, keepdim=True)
         if ctx.targets is not None:
             load = torch.zeros_like(probs).scatter(-1, chosen, 1 / top_k).mean(1)  # (B, E)
-            ctx.report(
-                "moe_balance", len(self.experts) * (load * probs.mean(1)).sum(1).mean(), self.config.moe_balance_weight
-            )
+            balance = len(self.experts) * (load * probs.mean(1)).sum(1).mean()
+            ctx.report("moe_balance", balance, self.config.moe_balance_weight)
             for index, share in enumerate(load.mean(0)):
                 ctx.report(f"moe_load/{index}", share)
         y = (self._run_chosen(x, chosen, ctx) * weights[..., None]).sum(2)
         return y + self.shared(x, ctx) if self.shared else y
 
-    @torch.compiler.disable  # the sizes depend on the data
     def _run_chosen(self, x: Tensor, chosen: Tensor, ctx: Context) -> Tensor:  # (B, T, k, C)
         order = chosen.flatten().argsort(stable=True)
-        counts = chosen.flatten().bincount(minlength=len(self.experts)).tolist()
-        copies = x[:, :, None].expand(*chosen.shape, -1).flatten(0, 2)
-        batches = copies.index_select(0, order).split(counts)
+        counts = (chosen.flatten()[:, None] == torch.arange(len(self.experts), device=x.device)).sum(0)
+        rows = x[:, :, None].expand(*chosen.shape, -1).flatten(0, 2).index_select(0, order)
+        if self.groups and _can_group(self.experts[0], x):
+            outputs = _AllExperts(self.experts, counts.cumsum(0).int()).forward(rows, ctx)  # type: ignore[misc]
+        else:
+            outputs = self._run_in_turn(rows, counts, ctx)
+        return outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape)
+
+    @torch.compiler.disable  # the sizes depend on the data
+    def _run_in_turn(self, rows: Tensor, counts: Tensor, ctx: Context) -> Tensor:
+        shares = zip(self.experts, rows.split(counts.tolist()), strict=True)
         # In training an idle expert runs on no rows, which gives it the gradient of zero that DDP waits for.
-        outputs = [
-            expert(rows, ctx) for expert, rows in zip(self.experts, batches, strict=True) if len(rows) or self.training
-        ]
-        return torch.cat(outputs).index_select(0, order.argsort()).unflatten(0, chosen.shape)
+        return torch.cat([expert(share, ctx) for expert, share in shares if len(share) or self.training])
 
 
 def apply(model: Transformer, config: Settings) -> None:

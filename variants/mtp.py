@@ -13,15 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import Context, ModelConfig, Transformer, linear
+from model import Amount, Context, Count, ModelConfig, Recipe, Shape, Transformer, linear
 
 TRAINING_ONLY = True
 
 
 @dataclass
 class Settings(ModelConfig):
-    mtp_depth: int = 4  # mtp: tokens predicted beyond the next
-    mtp_weight: float = 0.3  # mtp: weight of their mean loss
+    mtp_depth: Shape[Count] = 4  # mtp: tokens predicted beyond the next
+    mtp_weight: Recipe[Amount] = 0.3  # mtp: weight of their mean loss
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,16 +52,18 @@ class MultiToken(nn.Module):
         (model,) = self.owner
         if not torch.is_grad_enabled() or ctx.targets is None:  # evaluation reports the next token alone
             return
+        score = ctx.score or model.score
         for k, head in enumerate(self.heads, 1):
             state = head(state[:, :-1], model.embedding(ctx.tokens[:, k:]))
-            ctx.report(f"mtp_{k}", model.score(state, ctx.targets[:, k:]).objective, self.weight_per_head)
+            ctx.report(f"mtp_{k}", score(state, ctx.targets[:, k:]).objective, self.weight_per_head)
 
     def draft(self, state: Tensor, token: Tensor) -> Tensor:
         """The likeliest (B, mtp_depth) tokens after `token` (B,), which was drawn from `state` (B, C)."""
         (model,), drafts = self.owner, []
         for head in self.heads:
             state = head(state, model.embedding(token))
-            drafts.append(token := model.head(state).argmax(-1))
+            token = model.to_logits(state).argmax(-1)
+            drafts.append(token)
         return torch.stack(drafts, dim=1)
 
 

@@ -23,7 +23,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import AUTO, Context, ModelConfig, Transformer, linear
+from model import AUTO, Context, Count, ModelConfig, Shape, Transformer, linear
 
 _EULER_STEPS, _STEP_SIZE = 4, 0.5
 _MEMORY_WIDTH, _ORBIT_LENGTH = 16, 8
@@ -31,12 +31,12 @@ _MEMORY_WIDTH, _ORBIT_LENGTH = 16, 8
 
 @dataclass
 class Settings(ModelConfig):
-    n_ring: int = AUTO  # oscillators: rings, each twice the last; follows n_embd (the largest is at most half of it)
-    smallest_ring: int = 4  # oscillators: members of the first ring
-    rings: bool = False  # oscillators: learned coupling between rings
-    controllers: bool = False  # oscillators: each ring's coupling depends on its coherence
-    specialists: bool = False  # oscillators: per-ring memories, written at test time
-    fractal_seed: bool = False  # oscillators: starting phases from each token id's Mandelbrot orbit
+    n_ring: Shape[Count] = AUTO  # oscillators: rings, each twice the last; follows n_embd (up to half of it)
+    smallest_ring: Shape[Count] = 4  # oscillators: members of the first ring
+    rings: Shape[bool] = False  # oscillators: learned coupling between rings
+    controllers: Shape[bool] = False  # oscillators: each ring's coupling depends on its coherence
+    specialists: Shape[bool] = False  # oscillators: per-ring memories, written at test time
+    fractal_seed: Shape[bool] = False  # oscillators: starting phases from each token id's Mandelbrot orbit
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,7 +56,7 @@ def _orbit_angles(vocab_size: int) -> Tensor:  # (V, _ORBIT_LENGTH)
     while len(orbit) < _ORBIT_LENGTH:
         z = orbit[-1] ** 2 + c
         orbit.append(z / (z.abs() / 2).clamp(min=1))  # an escaping orbit is held at radius 2
-    return torch.stack(orbit, dim=1).angle().float().to(torch.get_default_device())
+    return torch.stack(orbit, dim=1).angle().float()
 
 
 class Memories(nn.Module):
@@ -74,7 +74,9 @@ class Memories(nn.Module):
             memory = k.new_zeros(*k.shape[:2], _MEMORY_WIDTH, _MEMORY_WIDTH)
             if ctx.cache:  # it keeps each token's write, not their sum, so that tokens can be taken back
                 all_keys, all_writes = ctx.cache.extend(self, "keys", k), ctx.cache.extend(self, "writes", v)
-                memory = all_keys[:, :, : ctx.cache.length].mT @ all_writes[:, :, : ctx.cache.length]
+                position = torch.arange(ctx.cache.capacity, device=x.device)
+                is_earlier = position[: all_keys.size(2), None] < position[ctx.positions][0]
+                memory = all_keys.mT @ (all_writes * is_earlier)
             reads, writes, errors = [], [], []
             for queries, keys, values, g in zip(*(each.split(64, dim=2) for each in (q, k, v, share)), strict=True):
                 # Each error depends linearly on the earlier ones: a triangular system, in place of a loop over tokens.
@@ -98,25 +100,35 @@ class Oscillators(nn.Module):
     def __init__(self, config: Settings) -> None:
         super().__init__()
         self.config, n_ring, std = config, config.n_ring, config.init_std
-        ring_of = [ring for ring in range(n_ring) for _ in range(config.smallest_ring << ring)]
-        count = len(ring_of)
-        self.register_buffer("membership", torch.eye(n_ring)[ring_of], persistent=False)  # (oscillators, rings)
+        self.ring_of = [ring for ring in range(n_ring) for _ in range(config.smallest_ring << ring)]
+        count = len(self.ring_of)
+        self.register_buffer("membership", torch.empty(count, n_ring), persistent=False)
         self.phase_and_frequency = linear(config.n_embd, 2 * count, std)
-        self.coupling = nn.Parameter(torch.ones(n_ring))
+        self.coupling = nn.Parameter(torch.empty(n_ring))
         self.readout = linear(2 * count, config.mlp_hidden, std)
         self.out = linear(config.mlp_hidden, config.n_embd, 0.0)
         if config.rings:
-            self.cross_coupling = nn.Parameter(torch.zeros(n_ring * n_ring))  # flat, so it is not decayed
+            self.cross_coupling = nn.Parameter(torch.empty(n_ring * n_ring))  # flat, so it is not decayed
         if config.controllers:  # for each ring, four tanh units: their slopes, biases and output weights
-            self.controller = nn.Parameter(torch.randn(3 * n_ring * 4) / 2)
+            self.controller = nn.Parameter(torch.empty(3 * n_ring * 4))
         if config.specialists:
             self.memories = Memories(config, count)
         if config.fractal_seed:
-            self.register_buffer("orbits", _orbit_angles(config.vocab_size), persistent=False)
-            self.seed, self.seed_gate = (
-                linear(_ORBIT_LENGTH, count, _ORBIT_LENGTH**-0.5),
-                nn.Parameter(torch.zeros(count)),
-            )
+            self.register_buffer("orbits", torch.empty(config.vocab_size, _ORBIT_LENGTH), persistent=False)
+            self.seed = linear(_ORBIT_LENGTH, count, _ORBIT_LENGTH**-0.5)
+            self.seed_gate = nn.Parameter(torch.empty(count))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        self.membership.copy_(torch.eye(self.config.n_ring)[self.ring_of])
+        nn.init.ones_(self.coupling)
+        if self.config.rings:
+            nn.init.zeros_(self.cross_coupling)
+        if self.config.controllers:
+            nn.init.normal_(self.controller, std=0.5)
+        if self.config.fractal_seed:
+            self.orbits.copy_(_orbit_angles(self.config.vocab_size))
+            nn.init.zeros_(self.seed_gate)
 
     def units(self, x: Tensor, ctx: Context) -> Tensor:
         phase, frequency = self.phase_and_frequency(x).float().chunk(2, dim=-1)  # (B, T, oscillators)

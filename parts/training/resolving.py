@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from configurator import check, read_arguments
-from parts.assembly import all_variants, shape_keys, variant_names, variant_settings
+from parts.assembly import all_variants, variant_names, variant_settings, with_variant_settings
 from parts.checkpoint_file import Checkpoint
 from parts.data.batches import Data
 from parts.errors import UserError, note
@@ -21,6 +21,13 @@ _HARMLESS = {
     *("log_interval", "eval_interval", "eval_iters", "save_interval", "snapshot_interval", "keep_last"),
     *("sample_tokens", "tensorboard_log", "wandb_log", "wandb_project", "wandb_run_name"),
 }
+
+
+def shape_keys(variants: str) -> set[str]:
+    from configurator import marked
+    from model import ModelConfig
+
+    return marked(with_variant_settings(ModelConfig, variants), "shape") | {"variants"}
 
 
 def read_command(schema: type) -> Values:
