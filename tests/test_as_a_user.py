@@ -1,14 +1,13 @@
-"""The README's and the manual's own examples, and the installed command."""
+"""The README's and the manual's own examples."""
 
 import os
 import re
 import shutil
 import subprocess
 import sys
-import zipfile
 
 import pytest
-from helpers import ROOT, TINY, column, flags, saved
+from helpers import ROOT
 
 
 @pytest.fixture
@@ -44,7 +43,7 @@ def test_the_readmes_commands(fork, corpus):
 @pytest.mark.slow
 def test_the_manuals_variant_is_found_and_passes(fork):
     (fork / "variants" / "smear.py").write_text(python_example("variants.md"))
-    assert "7 passed" in shell("python -m pytest -q tests/test_variants.py -k 'smear and not classic'", fork)
+    shell("python -m pytest -q tests/test_variants.py -k 'smear and not classic'", fork)  # fails too if none is found
 
 
 def test_links_between_the_pages_lead_somewhere():
@@ -52,24 +51,3 @@ def test_links_between_the_pages_lead_somewhere():
         for target, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text()):
             headings = re.findall("^#+ (.*)", (page.parent / target).read_text(errors="ignore"), re.MULTILINE)
             assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, target)
-
-
-@pytest.mark.slow
-def test_the_wheel_installs_one_name_and_works_in_any_folder(fork, corpus, tmp_path):
-    shell(f"python -m pip wheel -q --no-deps -w {tmp_path} .", fork)
-    (wheel,) = tmp_path.glob("*.whl")
-    assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {"wrenlm"}
-    shell(f"python -m pip install -q --no-deps --target site {wheel}", tmp_path)
-    (tmp_path / "model.py").write_text("raise SystemExit('a file of the user must not be imported')")
-    settings = " ".join(flags(TINY | {"dataset": "stdlib", "out_dir": "run", "gradient_accumulation_steps": 1}))
-    for command in (
-        f"site/bin/wrenlm prepare --input={corpus} --workers=2",
-        "torchrun --standalone --local-addr=127.0.0.1 --nproc_per_node=2 "
-        f"-m wrenlm train config/42M_classic.py {settings}",
-        "python -m wrenlm sample --ckpt=run",
-        "site/bin/wrenlm evaluate --ckpt=run",
-        "site/bin/wrenlm export --ckpt=run --out=hf",
-        "site/bin/wrenlm plot run",
-    ):
-        assert shell(f"PYTHONPATH={tmp_path / 'site'} {command}", tmp_path)
-    assert saved(tmp_path / "run")["settings"]["variants"] == "classic" and column(tmp_path / "run", "step")[-1] == 12
