@@ -1,23 +1,8 @@
-"""Plots and trackers."""
+"""TensorBoard and Weights & Biases."""
 
-import matplotlib.image
 import pytest
-from helpers import Process, column, run, sabotage, start_training, train
+from helpers import column, sabotage, start_training, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-
-@pytest.mark.parametrize("x", ["steps", "tokens", "time"])
-def test_plot_draws_each_run_in_its_colour(trained, tmp_path, x):
-    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "tokens": 1, "seconds": 1, "loss": null}\n{"step": 2, "lo')
-    run("plot.py", tmp_path, trained, x=x, out=tmp_path / "plot.png")
-    pixels = (matplotlib.image.imread(tmp_path / "plot.png")[..., :3] * 255).round()
-    assert (pixels == [255, 127, 14]).all(-1).sum() > 300
-
-
-def test_plot_names_a_missing_run_and_a_missing_package(trained, tmp_path):
-    Process("plot.py", tmp_path / "mistyped").is_refused("mistyped")
-    (tmp_path / "hide.py").write_text("import sys\nsys.modules['matplotlib'] = None")
-    Process("plot.py", tmp_path / "hide.py", trained).is_refused("pip install matplotlib")
 
 
 def test_trackers_continue_the_same_run(dataset, tmp_path):
