@@ -1,0 +1,136 @@
+"""A model of this repo as lm-eval sees one: it scores continuations and completes prompts.
+
+Text is encoded and cut as lm-eval would for the model's Hugging Face export, so that the two give equal scores.
+"""
+
+from collections import defaultdict
+
+import torch
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
+
+from model import Cache, Context, Transformer
+from parts.errors import UserError, note
+from parts.sampling import Sampler, Sampling
+from parts.tokenizers.base import Decoder, Tokenizer
+
+Request = tuple[object, list[int], list[int]]  # lm-eval's key for it, the context and the continuation
+
+
+class TaskModel(TemplateLM):
+    def __init__(self, model: Transformer, tokenizer: Tokenizer, batch_size: int) -> None:
+        super().__init__()
+        self.model, self.our_tokenizer, self.batch_size = model, tokenizer, batch_size
+        self.block_size = model.config.block_size
+        self._device = model.embedding.weight.device
+
+    @property
+    def eot_token_id(self) -> int:
+        """What stands before a text that has no context."""
+        boundary = self.our_tokenizer.boundary_id
+        return self.tok_encode("\n")[0] if boundary is None else boundary
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: object) -> list[int]:
+        ids = self.our_tokenizer.encode(string).tolist()
+        boundary = self.our_tokenizer.boundary_id
+        return ids if boundary is None or add_special_tokens is False else [boundary, *ids]
+
+    @torch.inference_mode()
+    def _loglikelihood_tokens(self, requests: list[Request], **_: object) -> list[tuple[float, bool]]:
+        """For each continuation, its log-probability, and whether greedy decoding would have written it."""
+        askers = defaultdict(list)  # choices of one token each have the same input, and share its forward pass
+        for index, (_key, context, continuation) in enumerate(requests):
+            if len(continuation) > self.block_size:
+                raise UserError(
+                    f"an answer in this task has {len(continuation)} tokens, and the model's context is "
+                    f"{self.block_size}. Choose a task with shorter answers, or a model with a larger block_size."
+                )
+            tokens = (context + continuation)[:-1] or [self.eot_token_id]
+            askers[tuple(tokens[-self.block_size :])].append(index)
+        if cut := sum(len(context + continuation) - 1 > self.block_size for _key, context, continuation in requests):
+            note(f"{cut:,} of {len(requests):,} texts lose their start to the context of {self.block_size} tokens")
+
+        results = {}
+        inputs = sorted(askers, key=len, reverse=True)  # like lengths together need little padding
+        for start in tqdm(range(0, len(inputs), self.batch_size), "scoring", unit="batch", disable=None):
+            rows = inputs[start : start + self.batch_size]
+            padded = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+            hidden = self.model.hidden_states(Context(padded.to(self.device)))
+            # Only the states that predict a continuation go through the head.
+            indices, states = [], []
+            for row, row_states in zip(rows, hidden, strict=True):
+                for index in askers[row]:
+                    indices.append(index)
+                    states.append(row_states[len(row) - len(requests[index][2]) : len(row)])
+            log_probs = self.model.to_logits(torch.cat(states)).float().log_softmax(-1)
+            for index, predicted in zip(indices, log_probs.split([len(part) for part in states]), strict=True):
+                targets = torch.tensor(requests[index][2], dtype=torch.long, device=self.device)
+                total = predicted.gather(1, targets[:, None]).sum()
+                results[index] = (float(total), torch.equal(predicted.argmax(-1), targets))
+        return [results[index] for index in range(len(requests))]
+
+    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
+        """The log-probability of each whole text, a context at a time."""
+        owners: list[int] = []
+        windows: list[Request] = []
+        for index, request in enumerate(requests):
+            tokens = self.tok_encode(request.args[0])
+            for window in get_rolling_token_windows(tokens, self.eot_token_id, self.block_size, context_len=1):
+                context, continuation = make_disjoint_window(window)
+                owners.append(index)
+                windows.append((None, context, continuation))
+        totals = [0.0] * len(requests)
+        for index, (log_prob, _) in zip(owners, self._loglikelihood_tokens(windows), strict=True):
+            totals[index] += log_prob
+        return totals
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        alike = defaultdict(list)  # a batch shares its options
+        for index, request in enumerate(requests):
+            alike[repr(request.args[1])].append(index)
+        prompts = [self.tok_encode(request.args[0]) or [self.eot_token_id] for request in requests]
+        replies: dict[int, str] = {}
+        for indices in alike.values():
+            options = normalize_gen_kwargs(requests[indices[0]].args[1])
+            count = options["max_gen_toks"]
+            if count >= self.block_size:
+                count = self.block_size // 2
+                note(f"prompts and answers get half each of the context of {self.block_size} tokens")
+            temperature = options.get("temperature", 1.0) if options["do_sample"] else 0.0
+            sampling = Sampling(temperature, top_k=options.get("top_k", 0), top_p=options.get("top_p", 1.0))
+            indices.sort(key=lambda index: len(prompts[index]), reverse=True)
+            for start in tqdm(range(0, len(indices), self.batch_size), "writing", unit="batch", disable=None):
+                batch = indices[start : start + self.batch_size]
+                rows = [prompts[index][count - self.block_size :] for index in batch]
+                sampler = Sampler(sampling, len(rows), self.our_tokenizer.vocab_size, seed=batch[0])
+                replies.update(zip(batch, self._complete(rows, count, options["until"], sampler), strict=True))
+        return [replies[index] for index in range(len(requests))]
+
+    @torch.inference_mode()
+    def _complete(self, prompts: list[list[int]], count: int, stops: list[str], sampler: Sampler) -> list[str]:
+        """The rows advance together from the end of the shortest prompt. A longer one is fed its own next token."""
+        ends = {self.our_tokenizer.boundary_id, self.our_tokenizer.end_id}
+        decoders = [Decoder(self.our_tokenizer) for _ in prompts]
+        texts, done = [""] * len(prompts), [False] * len(prompts)
+        shortest = min(map(len, prompts))
+        cache = Cache(max(map(len, prompts)) + count)
+        tokens = torch.tensor([prompt[:shortest] for prompt in prompts])
+        while not all(done):
+            hidden = self.model.hidden_states(Context(tokens.to(self.device), cache=cache))
+            chosen = sampler.draw(self.model.to_logits(hidden[:, -1]))[:, 0].tolist()
+            for row, prompt in enumerate(prompts):
+                if cache.length < len(prompt):
+                    chosen[row] = prompt[cache.length]
+                elif chosen[row] in ends:
+                    done[row] = True
+                elif not done[row]:
+                    texts[row] += decoders[row].push(chosen[row])
+                    is_full = cache.length + 1 == len(prompt) + count
+                    done[row] = is_full or any(stop in texts[row] for stop in stops if stop)
+            tokens = torch.tensor(chosen)[:, None]
+        texts = [text + decoder.flush() for text, decoder in zip(texts, decoders, strict=True)]
+        return [postprocess_generated_text(text, stops, None) for text in texts]
