@@ -111,3 +111,21 @@ def test_chunks_depend_on_the_text_alone_and_keep_bpes_tokens(tokenizers, monkey
     for text in stories(30):
         ids = [token for index, chunk in enumerate(cut_document([text])) for token in bpe.encode(chunk, index == 0)]
         assert ids == bpe.model.encode(text)
+
+
+def test_names_mean_special_tokens_only_when_asked(tokenizers):
+    for tokenizer in tokenizers.values():
+        first, second = tokenizer.encode("a").tolist(), tokenizer.encode("The wren").tolist()
+        assert tokenizer.encode("a<s>The wren", special_tokens=True).tolist() == [
+            *first,
+            tokenizer.boundary_id,
+            *second,
+        ]
+        assert tokenizer.boundary_id not in tokenizer.encode("a<s>The wren")
+
+
+def test_ids_without_a_tokenizer_are_written_as_numbers():
+    tokenizer = load_tokenizer("numbers", b"30")
+    assert tokenizer.encode("7 29\n0").tolist() == [7, 29, 0] and tokenizer.decode([7, 29, 0]) == "7 29 0"
+    with pytest.raises(UserError, match="no text for its ids"):
+        tokenizer.encode("30")

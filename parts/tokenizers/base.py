@@ -4,32 +4,61 @@ import codecs
 import hashlib
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
-MAX_VOCAB = 65536  # shards hold uint16
+MAX_VOCAB = 65536  # of a tokenizer trained here, so that its shards hold uint16
 FILE_NAMES = {
     "sentencepiece": "tokenizer.model",
     "char": "characters.json",
     "lengthmax": "lengthmax.json",
     "huggingface": "huggingface.json",
+    "numbers": "numbers.json",
 }
 SPACE_MARK = "\u2581"  # how sentencepiece writes a space
+
+
+class TokenizerState(TypedDict):
+    kind: str
+    blob: bytes
+
+
+class Imported(TypedDict, total=False):
+    """What a Hugging Face model's other files say about its tokenizer. It is kept inside the blob."""
+
+    end_ids: list[int]
+    pad_id: int | None
+    start_id: int
+    chat_template: str | None
+    prefix_rule: str  # which text after a special token gets the dummy prefix; see special.py
 
 
 class Tokenizer:
     kind: str
     pieces: list[bytes]  # the UTF-8 that each id stands for; empty for special ids
+    special_ids: dict[str, int]  # by their names, such as "</s>"
     boundary_id: int | None  # stands before each document
-    end_id: int | None = None  # ends a document in models trained elsewhere
     dummy_prefix = False  # whether a document is encoded as if it began with a space
+    swallows: list[str] = []  # a pattern for each special token that takes in the spaces beside it
 
-    def __init__(self, blob: bytes) -> None:
+    def __init__(self, blob: bytes, imported: Imported | None = None) -> None:
         self.blob = blob
+        self.imported: Imported = imported or {}
+        self.end_ids = self.imported.get("end_ids", [])  # each ends a text or a reply; the first is the usual one
+        self.pad_id = self.imported.get("pad_id")
+        self.chat_template = self.imported.get("chat_template")
+        self.prefix_rule = self.imported.get("prefix_rule", "each")
 
-    def encode(self, text: str, starts_document: bool = True) -> np.ndarray:
-        """The ids of `text`, without a boundary."""
+    def encode(self, text: str, starts_document: bool = True, special_tokens: bool = False) -> np.ndarray:
+        """The ids of `text`, without a boundary. "</s>" is four characters, unless `special_tokens` is set."""
+        if special_tokens:
+            from parts.tokenizers.special import encode_with_special_tokens
+
+            return encode_with_special_tokens(self, text, starts_document)
+        return self.encode_text(text, starts_document)
+
+    def encode_text(self, text: str, starts_document: bool) -> np.ndarray:
         raise NotImplementedError
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -40,12 +69,31 @@ class Tokenizer:
     def vocab_size(self) -> int:
         return len(self.pieces)
 
+    @property
+    def end_id(self) -> int | None:
+        return self.end_ids[0] if self.end_ids else None
+
+    @property
+    def start_id(self) -> int | None:
+        """What Hugging Face's files call the bos token: the boundary, unless it opens each turn of a chat."""
+        return self.imported.get("start_id", self.boundary_id)
+
     @cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers whose ids mean the same, whatever else their files hold."""
         return hashlib.sha256(repr((self.pieces, self.dummy_prefix)).encode()).hexdigest()[:32]
 
-    def state(self) -> dict[str, Any]:
+    def matches(self, other: "Tokenizer") -> bool:
+        """Whether data of the one suits a model of the other. A base model and its chat model differ only here."""
+        if self.fingerprint != other.fingerprint:
+            return False
+        if self.boundary_id is None or other.boundary_id is None:  # one long text suits any boundary
+            return True
+        if self.imported and other.imported:
+            return self.boundary_id == other.boundary_id and self.chat_template == other.chat_template
+        return self.start_id == other.start_id  # format 1 kept no template, and took any bos token for the boundary
+
+    def state(self) -> TokenizerState:
         return {"kind": self.kind, "blob": self.blob}
 
 

@@ -18,11 +18,12 @@ class Characters(Tokenizer):
         characters = json.loads(blob)
         self.pieces = [character.encode() for character in characters]
         self.boundary_id = characters.index("") if "" in characters else None
+        self.special_ids = {} if self.boundary_id is None else {"<s>": self.boundary_id}
         ids = {ord(character): index for index, character in enumerate(characters) if character}
         self._table = np.full(max(ids) + 2, -1, np.int32)  # the last entry answers for all higher code points
         self._table[list(ids)] = list(ids.values())
 
-    def encode(self, text: str, starts_document: bool = True) -> np.ndarray:
+    def encode_text(self, text: str, starts_document: bool) -> np.ndarray:
         ids = self._table.take(np.frombuffer(text.encode("utf-32-le"), "<u4"), mode="clip")
         if (ids < 0).any():
             unknown = text[ids.argmin()]

@@ -1,12 +1,19 @@
 """Fetching a Hugging Face model's files, and reading the tokenizer among them."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
-from parts.errors import UserError, import_extra
-from parts.tokenizers.base import Tokenizer
+from parts.errors import UserError, import_extra, note
+from parts.tokenizers.base import Imported, Tokenizer
+from parts.tokenizers.chat import simple_template
 from parts.tokenizers.loading import load_tokenizer
+from parts.tokenizers.sentencepiece import IMPORTED_MARK
+
+Json = dict[str, Any]  # a file of somebody else's, which may hold anything
+_FILES = ["config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"]
+_FILES += ["tokenizer.json", "tokenizer.model", "chat_template.jinja", "wrenlm_tokenizer.json"]
 
 
 def model_folder(name: str, patterns: list[str]) -> Path:
@@ -24,7 +31,7 @@ def model_folder(name: str, patterns: list[str]) -> Path:
         ) from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Json:
     try:
         return json.loads(path.read_bytes()) if path.is_file() else {}
     except ValueError as error:
@@ -32,15 +39,90 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def import_tokenizer(name: str) -> Tokenizer:
-    folder = model_folder(name, ["config.json", "tokenizer.json", "tokenizer.model", "wrenlm_tokenizer.json"])
+    """From a model's name or folder, or from a tokenizer.json and the files beside it."""
+    path = Path(name).expanduser()
+    folder = path.parent if path.is_file() else model_folder(name, _FILES)
     if own := read_json(folder / "wrenlm_tokenizer.json"):  # left by export.py
         return load_tokenizer(own["kind"], own["blob"].encode())
-    if (folder / "tokenizer.model").is_file():
-        return load_tokenizer("sentencepiece", (folder / "tokenizer.model").read_bytes())
-    if not (definition := read_json(folder / "tokenizer.json")):
-        raise UserError(f"{name} has neither tokenizer.json nor tokenizer.model. Save its tokenizer there.")
-    config = read_json(folder / "config.json")
-    start, end = config.get("bos_token_id"), config.get("eos_token_id")
-    end = end[0] if isinstance(end, list) else end
-    wrapped = {"definition": definition, "boundary_id": end if start is None else start, "end_id": end}
+    definition = read_json(path if path.is_file() else folder / "tokenizer.json")
+    settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    template = _read_template(folder, settings)
+
+    bare = _read_vocabulary(folder, definition, template)
+    imported = _read_special_ids(folder, settings, bare)
+    imported["prefix_rule"] = _prefix_rule(settings, definition)
+    boundary = bare.boundary_id if bare.kind == "sentencepiece" else _read_boundary(folder, settings, bare)
+    if template and boundary is not None and boundary == bare.special_ids.get("<|im_start|>"):
+        imported["start_id"] = boundary  # called bos, but it opens a turn and not a document
+        boundary = bare.special_ids.get("<|endoftext|>", next(iter(imported["end_ids"]), None))
+    if boundary is None:
+        note(
+            f"warning: {name} names no bos or eos token, so nothing will stand between documents. "
+            'To choose one, put {"eos_token": "ITS NAME"} in tokenizer_config.json.'
+        )
+
+    bare.boundary_id, bare.end_ids = boundary, imported["end_ids"]
+    imported["chat_template"] = None if template == simple_template(bare) else template  # ours, back from export.py
+    if bare.kind == "sentencepiece":
+        return load_tokenizer("sentencepiece", bare.blob + _protobuf_field(imported))
+    wrapped = {"definition": definition, "boundary_id": boundary, "end_id": bare.end_id, "imported": imported}
     return load_tokenizer("huggingface", json.dumps(wrapped).encode())
+
+
+def _read_template(folder: Path, settings: Json) -> str | None:
+    if (folder / "chat_template.jinja").is_file():
+        return (folder / "chat_template.jinja").read_text("utf-8")
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        return {entry["name"]: entry["template"] for entry in template}.get("default")
+    return template
+
+
+def _read_vocabulary(folder: Path, definition: Json, template: str | None) -> Tokenizer:
+    """tokenizer.model comes first, as more formats can export it, unless the template needs tokens that it lacks."""
+    if (folder / "tokenizer.model").is_file():
+        tokenizer = load_tokenizer("sentencepiece", (folder / "tokenizer.model").read_bytes())
+        lacking = [token for token in definition.get("added_tokens") or [] if token["id"] >= tokenizer.vocab_size]
+        if not any(token["content"] in (template or "") for token in lacking):
+            return tokenizer
+    if not definition:
+        raise UserError(f"{folder} has neither tokenizer.json nor tokenizer.model. Save its tokenizer there.")
+    wrapped = {"definition": definition, "boundary_id": None, "end_id": None}
+    return load_tokenizer("huggingface", json.dumps(wrapped).encode())
+
+
+def _ids_of(role: str, file: Json, tokenizer: Tokenizer) -> list[int]:
+    """The ids that a file gives to bos, eos or pad: as a number, a list of numbers or a name."""
+    given = file.get(f"{role}_token_id")
+    if name := file.get(f"{role}_token"):
+        given = tokenizer.special_ids.get(name["content"] if isinstance(name, dict) else name)
+    ids = given if isinstance(given, list) else [given]
+    return [index for index in ids if isinstance(index, int) and 0 <= index < tokenizer.vocab_size]
+
+
+def _read_boundary(folder: Path, settings: Json, tokenizer: Tokenizer) -> int | None:
+    for file in (read_json(folder / "config.json"), settings):
+        if ids := _ids_of("bos", file, tokenizer) + _ids_of("eos", file, tokenizer):
+            return ids[0]
+    return None
+
+
+def _read_special_ids(folder: Path, settings: Json, tokenizer: Tokenizer) -> Imported:
+    config, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json")
+    ends = [index for file in (settings, config, generation) for index in _ids_of("eos", file, tokenizer)]
+    pads = _ids_of("pad", settings, tokenizer) + _ids_of("pad", config, tokenizer)
+    return {"end_ids": list(dict.fromkeys(ends + tokenizer.end_ids)), "pad_id": pads[0] if pads else None}
+
+
+def _prefix_rule(settings: Json, definition: Json) -> str:
+    if str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"):  # this class overrides tokenizer.json
+        return "always" if settings.get("legacy") else "first"
+    stated = re.search(r'"prepend_scheme": "(first|always)"', json.dumps(definition.get("pre_tokenizer")))
+    return stated[1] if stated else "each"
+
+
+def _protobuf_field(imported: Imported) -> bytes:
+    """Field 200, the first that sentencepiece leaves to others. A length has seven bits a byte, lowest first."""
+    content = IMPORTED_MARK + json.dumps(imported).encode()
+    length = [len(content) >> shift & 0x7F | 0x80 for shift in (0, 7, 14)] + [len(content) >> 21]
+    return b"\xc2\x0c" + bytes(length) + content

@@ -22,8 +22,11 @@ def longest_match_pattern(words: list[str]) -> str:
     branches = []
     for letter, group in groupby((word for word in words if word), key=lambda word: word[0]):
         tails = [word[1:] for word in group]
-        deeper = f"(?:{longest_match_pattern(tails)}{'' if tails[0] else '|'})" if tails != [""] else ""
-        branches.append(re.escape(letter) + deeper)
+        if tails == [""]:
+            branches.append(re.escape(letter))
+        else:
+            or_stop_here = "|" if tails[0] == "" else ""
+            branches.append(f"{re.escape(letter)}(?:{longest_match_pattern(tails)}{or_stop_here})")
     return "|".join(branches)
 
 
@@ -32,6 +35,7 @@ class LengthMax(Tokenizer):
 
     kind = "lengthmax"
     boundary_id = 1
+    special_ids = {"<unk>": 0, "<s>": 1, "</s>": 2}
 
     def __init__(self, blob: bytes) -> None:
         super().__init__(blob)
@@ -44,11 +48,11 @@ class LengthMax(Tokenizer):
     def of(cls, entries: list[bytes]) -> "LengthMax":
         return cls(json.dumps([entry.decode("latin-1") for entry in entries]).encode())
 
-    def encode(self, text: str, starts_document: bool = True) -> np.ndarray:
+    def encode_text(self, text: str, starts_document: bool) -> np.ndarray:
         return self.encode_bytes(text.encode())
 
     def encode_bytes(self, data: bytes) -> np.ndarray:
-        return np.array([*map(self._ids.__getitem__, self._pattern.findall(data))], np.uint16)
+        return np.array([self._ids[piece] for piece in self._pattern.findall(data)], np.uint16)
 
 
 def train_lengthmax(sample: list[str], vocab_size: int) -> LengthMax:
@@ -73,7 +77,8 @@ def _most_useful(tokenizer: LengthMax, ids: np.ndarray) -> list[bytes]:
     for piece, count in zip(tokenizer.pieces[len(_FIXED) :], counts[len(_FIXED) :].tolist(), strict=True):
         shorter = next(end for end in range(len(piece) - 1, 0, -1) if piece[:end] in known)
         savings[piece] = count * len(tokenizer.encode_bytes(piece[shorter:]))
-    return sorted(filter(savings.get, savings), key=lambda piece: -savings[piece])
+    used = [piece for piece in savings if savings[piece] > 0]
+    return sorted(used, key=lambda piece: -savings[piece])
 
 
 def _best_runs(tokenizer: LengthMax, ids: np.ndarray, wanted: int) -> list[bytes]:

@@ -2,21 +2,15 @@
 
 from parts.errors import UserError
 from parts.tokenizers.base import Tokenizer
-from parts.tokenizers.characters import Characters
-from parts.tokenizers.sentencepiece import SentencePiece
+
+_CLASSES = {"sentencepiece": "SentencePiece", "char": "Characters", "lengthmax": "LengthMax", "numbers": "Numbers"}
+_CLASSES["huggingface"] = "HuggingFaceTokenizer"
 
 
 def load_tokenizer(kind: str, blob: bytes) -> Tokenizer:
-    """The inverse of `Tokenizer.state`."""
+    """The inverse of `Tokenizer.state`. Only the file of that kind is imported."""
     try:
-        if kind == "lengthmax":
-            from parts.tokenizers.lengthmax import LengthMax
-
-            return LengthMax(blob)
-        if kind == "huggingface":
-            from parts.tokenizers.huggingface import HuggingFaceTokenizer
-
-            return HuggingFaceTokenizer(blob)
-        return {"sentencepiece": SentencePiece, "char": Characters}[kind](blob)
+        name, file = _CLASSES[kind], "characters" if kind == "char" else kind
+        return getattr(__import__(f"parts.tokenizers.{file}", fromlist=[name]), name)(blob)
     except (RuntimeError, ValueError, KeyError, TypeError, AttributeError):
         raise UserError(f"the {kind} tokenizer cannot be read: its file is damaged or of another kind.") from None

@@ -1,5 +1,6 @@
 """A sentencepiece model as a tokenizer that loses no text."""
 
+import json
 import re
 from functools import lru_cache
 
@@ -10,18 +11,22 @@ from parts.tokenizers.base import SPACE_MARK, Tokenizer
 
 # normalizer_spec { add_dummy_prefix: false } in protobuf, where a field that is appended overrides an earlier one.
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
+IMPORTED_MARK = b"\xffwrenlm\xff"  # JSON follows, in a last field that sentencepiece passes over
 
 
 class SentencePiece(Tokenizer):
     kind = "sentencepiece"
 
     def __init__(self, blob: bytes) -> None:
-        super().__init__(blob)
+        _, marked, imported = blob.rpartition(IMPORTED_MARK)
+        super().__init__(blob, json.loads(imported) if marked else None)
         self.model = sentencepiece.SentencePieceProcessor(model_proto=blob)
         self._unprefixed = sentencepiece.SentencePieceProcessor(model_proto=blob + _NO_DUMMY_PREFIX)
         self.pieces = [self._piece(index) for index in range(len(self.model))]
         self.boundary_id = next((i for i in (self.model.bos_id(), self.model.eos_id()) if i >= 0), None)
-        self.end_id = self.model.eos_id() if self.model.eos_id() >= 0 else None
+        self.special_ids = {self.model.id_to_piece(i): i for i, piece in enumerate(self.pieces) if not piece}
+        if not self.end_ids and self.model.eos_id() >= 0:
+            self.end_ids = [self.model.eos_id()]
         self.dummy_prefix = self.model.normalize("a") != "a"
         self._literal_mark = np.array([self.model.piece_to_id(f"<0x{b:02X}>") for b in SPACE_MARK.encode()], np.int32)
         # Where no piece runs from a word into the spaces after it, words encode on their own, and
@@ -36,14 +41,14 @@ class SentencePiece(Tokenizer):
         piece = self.model.id_to_piece(index)
         return bytes.fromhex(piece[3:5]) if self.model.is_byte(index) else piece.replace(SPACE_MARK, " ").encode()
 
-    def encode(self, text: str, starts_document: bool = True) -> np.ndarray:
+    def encode_text(self, text: str, starts_document: bool) -> np.ndarray:
+        prefix = " " if starts_document and self.dummy_prefix else ""
         if SPACE_MARK in text:  # it would come back as a space, so spell it in bytes
-            first, *others = text.split(SPACE_MARK)
-            head = self.encode(" " + first if starts_document and self.dummy_prefix else first, False)
-            return np.concatenate(
-                [head, *(x for part in others for x in (self._literal_mark, self.encode(part, False)))]
-            )
+            runs = []
+            for part in (prefix + text).split(SPACE_MARK):
+                runs += [self.encode_text(part, False), self._literal_mark]
+            return np.concatenate(runs[:-1])
         if self._by_word and 32 * text.count(" ") > len(text):  # long words would only fill the cache
-            words = re.findall(" *[^ ]+| +", " " + text if starts_document and self.dummy_prefix else text)
+            words = re.findall(" *[^ ]+| +", prefix + text)
             return np.frombuffer(b"".join(map(self._word, words)), np.int32)
         return np.array((self.model if starts_document else self._unprefixed).encode(text), np.int32)

@@ -29,10 +29,12 @@ def train_bpe(sample: list[str], vocab_size: int) -> Tokenizer:
     floor, room = sum(letters.values()) / 10**6, (vocab_size - FIXED_IDS) * 3 // 4
     kept = {letter for letter, count in letters.most_common(room) if count > floor}
     blank_out = dict.fromkeys(map(ord, set(letters) - kept), " ")
-    rows = (
-        f"{word.translate(blank_out).removeprefix(' ').rstrip(' ') or ' '}\t{n}"
-        for word, n in (words or {" ": 1}).items()
-    )
+
+    def row(word: str, count: int) -> str:
+        word = word.translate(blank_out).removeprefix(" ").rstrip(" ")  # it puts one space back in front
+        return f"{word or ' '}\t{count}"
+
+    rows = (row(word, count) for word, count in (words or {" ": 1}).items())
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=rows,
@@ -58,4 +60,5 @@ def character_tokenizer(alphabet: set[str], with_boundary: bool) -> Tokenizer:
         raise UserError(
             f"the text has {len(alphabet):,} different characters, too many for uint16. Use --tokenizer=bpe."
         )
-    return Characters(json.dumps([""] * with_boundary + sorted(alphabet)).encode())
+    boundary = [""] if with_boundary else []
+    return Characters(json.dumps(boundary + sorted(alphabet)).encode())
