@@ -16,12 +16,12 @@ from parts.assembly import build_model
 from parts.checkpoint import open_checkpoint
 from parts.data.datasets import find_dataset, open_dataset
 from parts.data.encoding import encode_chunk
-from parts.data.shards import Tokens
+from parts.data.shards import Shard, Tokens, token_type
 from parts.errors import UserError, note, run_script
 from parts.fast_decoding import speed_up_decoding
 from parts.processes import World
 from parts.text.reading import Reader, Reading
-from parts.tokenizers.base import MAX_VOCAB, Tokenizer
+from parts.tokenizers.base import Tokenizer
 from parts.tokenizers.loading import load_tokenizer
 from parts.training.evaluation import score_tokens
 
@@ -44,18 +44,14 @@ class Settings(Reading):
 
 
 def _tokenize(cfg: Settings, tokenizer: Tokenizer, shard: Path) -> tuple[Tokens, float]:
-    if tokenizer.vocab_size > MAX_VOCAB:
-        raise UserError(
-            f"tokens are scored as uint16, and this model has {tokenizer.vocab_size:,} ids. It can be sampled."
-        )
     reader, size = Reader(cfg.input, cfg), 0
     with open(shard, "wb") as file:
         for chunk in reader.chunks():
-            file.write(encode_chunk(tokenizer, chunk.text, chunk.first))
+            file.write(encode_chunk(tokenizer, chunk.text, chunk.first).data)
             size += len(chunk.text.encode())
     for reason, count in (+reader.skipped).items():
         note(f"skipped {reason}: {count:,}")
-    return Tokens([shard] if size else [], tokenizer), size
+    return Tokens([Shard(shard, token_type(tokenizer.vocab_size))] if size else [], tokenizer), size
 
 
 def _open_split(name: str, split: str, tokenizer: Tokenizer) -> list[tuple[Tokens, float]]:

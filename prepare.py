@@ -7,15 +7,14 @@ import hashlib
 import json
 import math
 import os
+import shlex
 import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
 from configurator import Amount, Count, configure
@@ -23,8 +22,8 @@ from parts.data import tokenizer_sources
 from parts.data.datasets import open_dataset
 from parts.data.encoding import encode_all, encode_chunk
 from parts.data.survey import HoldOut, Survey
-from parts.data.writer import ShardWriter
-from parts.errors import UserError, note, run_script
+from parts.data.writer import Counts, Meta, Place, ShardWriter, check_content
+from parts.errors import UserError, note, printable, run_script
 from parts.files import lock_folder
 from parts.text.documents import Chunk, content_hash
 from parts.text.reading import Reader, Reading
@@ -79,10 +78,12 @@ def _recipe(cfg: Settings, readers: list[Reader], tokenizer: Tokenizer | None) -
     return hashlib.sha256(json.dumps([settings, [r.fingerprint() for r in readers]]).encode()).hexdigest()[:32]
 
 
-def _is_up_to_date(out_dir: Path, recipe: str) -> bool:
+def _made_before(out_dir: Path, recipe: str) -> Meta | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
-        return json.loads((out_dir / "meta.json").read_bytes())["fingerprints"]["recipe"] == recipe
-    return False
+        meta = json.loads((out_dir / "meta.json").read_bytes())
+        if meta["fingerprints"]["recipe"] == recipe:
+            return meta
+    return None
 
 
 def _train_tokenizer(cfg: Settings, survey: Survey, sample: list[str]) -> Tokenizer:
@@ -101,12 +102,12 @@ def _train_tokenizer(cfg: Settings, survey: Survey, sample: list[str]) -> Tokeni
 
 
 def _labelled_chunks(
-    reader: Reader, hold_out: HoldOut, in_val: set[int], place: dict[str, Any]
-) -> Iterator[tuple[Any, Chunk]]:
+    reader: Reader, hold_out: HoldOut, in_val: set[int], place: Place
+) -> Iterator[tuple[tuple[str, Place | None], Chunk]]:
     """The input's chunks, each labelled with its split and with the place from which reading would give it again."""
     offset, document, repeats = place["offset"], place["document"], place["repeats"]
     for chunk in reader.chunks(place["bookmark"]):
-        here = {"bookmark": chunk.bookmark, "offset": offset, "document": document, "repeats": repeats}
+        here = Place(bookmark=chunk.bookmark, offset=offset, document=document, repeats=repeats)
         document = content_hash(chunk.text) if chunk.first else document
         if document in in_val:
             repeats += chunk.first
@@ -135,8 +136,9 @@ def _begin(cfg: Settings, readers: list[Reader], tokenizer: Tokenizer | None, wr
     writer.begin(tokenizer)
     for chunk in _validation_chunks(readers):
         writer.add("val", chunk, encode_chunk(tokenizer, chunk.text, chunk.first))
-    place = {"bookmark": None, "offset": 0, "document": 0, "repeats": 0}
-    writer.state |= {"hold_out": asdict(hold_out), "place": place, "chars": survey.chars if survey.complete else None}
+    writer.state["hold_out"] = asdict(hold_out)
+    writer.state["chars"] = survey.chars if survey.complete else None
+    writer.state["place"] = Place(bookmark=None, offset=0, document=0, repeats=0)
     return tokenizer
 
 
@@ -156,10 +158,10 @@ def _write_shards(cfg: Settings, readers: list[Reader], tokenizer: Tokenizer, wr
             if writer.finished_a_shard and place:
                 state["place"] = place
                 writer.save_state()
-            room = 2 * (cfg.max_tokens - state["train_tokens"]) if cfg.max_tokens and split == "train" else math.inf
-            if len(tokens) > room:
-                if len(kept := tokens[: int(room)]) > 2:
-                    writer.add(split, chunk._replace(text=tokenizer.decode(np.frombuffer(kept, "<u2"))), kept)
+            room = cfg.max_tokens - state["train_tokens"]
+            if cfg.max_tokens and split == "train" and len(tokens) > room:
+                if room > 1:  # more than a boundary
+                    writer.add(split, chunk._replace(text=tokenizer.decode(tokens[:room])), tokens[:room])
                 break
             writer.add(split, chunk, tokens)
             bar.update(len(chunk.text))
@@ -169,10 +171,11 @@ def _write_shards(cfg: Settings, readers: list[Reader], tokenizer: Tokenizer, wr
     writer.seal(tokenizer)
 
 
-def _summarise(meta: dict[str, Any], out_dir: Path, skipped: Counter[str]) -> None:
-    rows = dict(meta["splits"])
-    for name in filter(None, meta["domains"]):
-        rows |= {f"{split} {name}": meta["domains"][name][split] for split in meta["splits"]}
+def _summarise(meta: Meta, out_dir: Path, skipped: Counter[str]) -> None:
+    rows: dict[str, Counts] = dict(meta["splits"])
+    for name, domain in meta["domains"].items():
+        if name:
+            rows |= {f"train {printable(name)}": domain["train"], f"val {printable(name)}": domain["val"]}
     for name, counts in rows.items():
         documents, tokens = counts["documents"], counts["tokens"]
         print(
@@ -182,7 +185,10 @@ def _summarise(meta: dict[str, Any], out_dir: Path, skipped: Counter[str]) -> No
     print(f"vocabulary: {meta['vocab_size']:,} ids, {meta['vocab_used'] / meta['vocab_size']:.1%} of them used")
     for reason, count in skipped.items():
         print(f"skipped {reason}: {count:,}")
-    print(f"ready to train: python train.py --dataset={out_dir} --out_dir={Path('out') / out_dir.resolve().name}")
+    run_dir = Path("out") / out_dir.resolve().name
+    print(
+        f"ready to train: python train.py --dataset={shlex.quote(str(out_dir))} --out_dir={shlex.quote(str(run_dir))}"
+    )
 
 
 def main() -> None:
@@ -194,8 +200,9 @@ def main() -> None:
     trained = cfg.tokenizer in tokenizer_sources.TRAINABLE
     tokenizer = None if trained else tokenizer_sources.existing_tokenizer(cfg.tokenizer)
     recipe = _recipe(cfg, readers, tokenizer)
-    if _is_up_to_date(out_dir, recipe) and not cfg.overwrite:
+    if not cfg.overwrite and (meta := _made_before(out_dir, recipe)):
         open_dataset(str(out_dir.absolute()))  # names any shard that has gone missing
+        check_content(out_dir, meta)
         return print(f"{out_dir} is up to date")
 
     with lock_folder(out_dir), closing(ShardWriter(out_dir, recipe, cfg.shard_tokens, cfg.overwrite)) as writer:

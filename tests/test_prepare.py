@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,7 +9,19 @@ import sys
 import numpy as np
 import pytest
 import sentencepiece
-from helpers import ROOT, Process, run, snapshot, start_training, stories, train, wait_until, write_jsonl, write_text
+from helpers import (
+    ROOT,
+    Process,
+    metrics,
+    run,
+    snapshot,
+    start_training,
+    stories,
+    train,
+    wait_until,
+    write_jsonl,
+    write_text,
+)
 
 
 def meta_of(folder):
@@ -173,3 +186,51 @@ def test_a_nanogpt_folder_trains_and_samples(tmp_path):
     (tmp_path / "meta.pkl").write_bytes(pickle.dumps(Trap()))
     start_training(tmp_path, tmp_path / "other").is_refused("meta.pkl", "only plain data")
     assert not (tmp_path / "sprung").exists()
+
+
+def test_ids_above_65535_are_stored_in_32_bits_trained_on_and_scored(tmp_path):
+    tokenizers = pytest.importorskip("tokenizers")
+    bytewise = tokenizers.pre_tokenizers.ByteLevel
+    names = ["<s>", *(f"unused{n}" for n in range(66_000)), *sorted(bytewise.alphabet())]
+    theirs = tokenizers.Tokenizer(tokenizers.models.BPE({name: index for index, name in enumerate(names)}, []))
+    theirs.pre_tokenizer, theirs.decoder = bytewise(add_prefix_space=False), tokenizers.decoders.ByteLevel()
+    theirs.add_special_tokens(["<s>"])
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text('{"bos_token_id": 0}')
+    texts = {
+        "input": write_text(tmp_path / "a.txt", stories(60)),
+        "val_input": write_text(tmp_path / "v.txt", stories(1, 1)),
+    }
+    run("prepare.py", **texts, out_dir=tmp_path / "d", tokenizer=tmp_path / "tokenizer.json")
+    assert (meta_of(tmp_path / "d")["format"], meta_of(tmp_path / "d")["dtype"]) == (2, "uint32")
+    ids = np.fromfile(tmp_path / "d" / "train_00000.bin", "<u4").tolist()
+    assert ids == [index for text in stories(60) for index in [0, *theirs.encode(text).ids]]
+    train(tmp_path / "d", tmp_path / "run", max_iters=1, n_embd=8, eval_iters=1)
+    stored = json.loads(run("evaluate.py", "--json", ckpt=tmp_path / "run").out)
+    afresh = json.loads(run("evaluate.py", "--json", ckpt=tmp_path / "run", input=tmp_path / "v.txt").out)
+    assert stored["loss"] == afresh["loss"] and stored["tokens"] == len(stories(1, 1)[0].encode()) + 1
+
+
+def test_up_to_date_means_that_the_shards_were_checked(corpus, tmp_path):
+    settings = {"input": corpus, "out_dir": tmp_path, "vocab_size": 330}
+    run("prepare.py", **settings)
+    assert (meta_of(tmp_path)["format"], meta_of(tmp_path)["dtype"]) == (1, "uint16")
+    with open(tmp_path / "train_00000.bin", "r+b") as shard:
+        shard.seek(1000)
+        shard.write(bytes(400))
+    Process("prepare.py", **settings).is_refused("train_00000.bin", "damaged", "--overwrite")
+    start_training(tmp_path, tmp_path / "run").is_refused("train_00000.bin", "damaged")
+    meta = meta_of(tmp_path)
+    for entry in meta["shards"]:  # the first release wrote none
+        del entry["crc32"]
+    (tmp_path / "meta.json").write_text(json.dumps(meta))
+    Process("prepare.py", **settings).is_refused("damaged", "--overwrite")
+
+
+def test_a_running_job_stops_when_its_dataset_is_replaced(dataset, tmp_path):
+    folder = shutil.copytree(dataset, tmp_path / "d")
+    job = start_training(folder, tmp_path / "run", max_iters=10**6, eval_interval=0, compile=False)
+    wait_until(lambda: metrics(tmp_path / "run"))
+    other = write_text(tmp_path / "other.txt", stories(400, 5))
+    run("prepare.py", "--overwrite", input=other, out_dir=folder, tokenizer=dataset, shard_tokens=5000)
+    job.is_refused(".bin", "Restore the dataset")

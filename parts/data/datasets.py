@@ -1,63 +1,100 @@
 """Finding a dataset by its name, and opening it."""
 
 import json
+import shlex
+import zlib
 from pathlib import Path
 
-from parts.data.shards import FORMAT, Source, Tokens
+from parts.data.shards import Shard, Source, Tokens, token_type
 from parts.errors import UserError
 from parts.tokenizers.base import FILE_NAMES, Tokenizer
 from parts.tokenizers.loading import load_tokenizer
 
+FORMAT = 2  # of datasets with 32-bit ids or conversations; all others are still written as format 1
+_CHECKED_TOKENS = 200_000_000  # two full shards
+_REMEDY = "Copy it again, or prepare the dataset again with --overwrite."
+
 
 def find_dataset(name: str) -> Path | None:
     """A name under data/, or a path."""
-    folders = [Path(name).expanduser()] + [Path("data") / name] * (not name.startswith("."))
+    folders = [Path(name).expanduser()]
+    if not name.startswith("."):
+        folders.append(Path("data") / name)
     found = [folder for folder in folders if (folder / "meta.json").is_file() or (folder / "train.bin").is_file()]
     if len({folder.resolve() for folder in found}) > 1:
         raise UserError(f"the dataset {name} could be ./{name} or data/{name}. Write one of those.")
     return found[0] if found else None
 
 
-def open_dataset(name: str) -> tuple[Tokenizer, list[Source]]:
-    """The sources of a dataset, or with NAME:DOMAIN just that one."""
-    if (folder := find_dataset(name)) is None:
-        dataset, _, domain = name.rpartition(":")
-        if not dataset or not find_dataset(dataset):
-            raise UserError(f"there is no dataset {name}. Prepare it with: {_prepare_command(name)}")
-        tokenizer, sources = open_dataset(dataset)
+def open_dataset(name: str, tokenizer: Tokenizer | None = None) -> tuple[Tokenizer, list[Source]]:
+    """A dataset's sources, or with NAME:DOMAIN just that one. `tokenizer` is for tokens that other programs wrote."""
+    folder = find_dataset(name)
+    if folder and (folder / "meta.json").is_file():
+        try:
+            return _open_prepared(name, folder)
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{folder / 'meta.json'} is damaged ({error!r}). {_REMEDY}") from None
+    dataset, _, domain = name.rpartition(":")
+    if not folder and dataset and find_dataset(dataset):
+        tokenizer, sources = open_dataset(dataset, tokenizer)
         if not (chosen := [source for source in sources if source.domain == domain]):
             raise UserError(f"{dataset} has no domain {domain}. It has: {', '.join(s.name for s in sources)}")
         return tokenizer, chosen
-    if not (folder / "meta.json").is_file():
-        from parts.data.nanogpt import open_nanogpt
+    for candidate in [folder] if folder else [Path(name).expanduser(), Path("data") / name]:
+        if any(candidate.glob("*.bin")):
+            from parts.data.token_folders import open_token_folder
 
-        return open_nanogpt(name, folder)
-    try:
-        return _open_prepared(name, folder)
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{folder / 'meta.json'} is damaged ({error!r}). Prepare it again with --overwrite.") from None
+            return open_token_folder(name, candidate, tokenizer)
+    raise UserError(f"there is no dataset {name}. Prepare it with: {_prepare_command(name)}")
 
 
 def _open_prepared(name: str, folder: Path) -> tuple[Tokenizer, list[Source]]:
-    meta = json.loads((folder / "meta.json").read_bytes())
+    description = (folder / "meta.json").read_bytes()
+    meta = json.loads(description)
     if meta["format"] > FORMAT:
         raise UserError(f"{folder} has format {meta['format']}, newer than this code's {FORMAT}. Update wrenlm.")
     tokenizer = load_tokenizer(meta["tokenizer"], (folder / FILE_NAMES[meta["tokenizer"]]).read_bytes())
     if tokenizer.fingerprint != meta["fingerprints"]["tokenizer"]:
         raise UserError(f"the tokenizer in {folder} is not the one that made its shards. Restore it, or prepare again.")
-    paths: dict[tuple[str, str], list[Path]] = {}
-    for shard in meta["shards"]:
-        path = folder / Path(shard["file"]).name
-        if not path.is_file() or path.stat().st_size != 2 * shard["tokens"]:
-            fault = f"has {path.stat().st_size} bytes, not {2 * shard['tokens']}" if path.is_file() else "is missing"
-            raise UserError(f"the shard {path} {fault}. Copy it again, or prepare the dataset again with --overwrite.")
-        paths.setdefault((shard["domain"], shard["split"]), []).append(path)
+    dtype = token_type(tokenizer.vocab_size)
+    shards: dict[tuple[str, str], list[Shard]] = {}
+    checksums: dict[Shard, int] = {}
+    for entry in meta["shards"]:
+        path, size = folder / Path(entry["file"]).name, dtype.itemsize * entry["tokens"]
+        if not path.is_file():
+            raise UserError(f"the shard {path} is missing. {_REMEDY}")
+        shard = Shard(path, dtype)
+        if shard.size != size:
+            raise UserError(f"the shard {path} has {shard.size} bytes, not {size}. {_REMEDY}")
+        shards.setdefault((entry["domain"], entry["split"]), []).append(shard)
+        if "crc32" in entry:
+            checksums[shard] = entry["crc32"]
+    if (folder / "meta.json").read_bytes() != description:
+        raise UserError(f"{folder} was replaced while it was being opened. Run the same command again.")
+    _check_newest(checksums, tokenizer.vocab_size)
     sources = []
     for domain, entry in meta["domains"].items():
-        train, val = (Tokens(paths.get((domain, split), []), tokenizer) for split in ("train", "val"))
+        train = Tokens(shards.get((domain, "train"), []), tokenizer)
+        val = Tokens(shards.get((domain, "val"), []), tokenizer)
         sizes = {split: entry[split]["bytes"] for split in ("train", "val")}
         sources.append(Source(name, domain, train, val, sizes, entry["fingerprint"]))
     return tokenizer, sources
+
+
+def _check_newest(checksums: dict[Shard, int], vocab_size: int) -> None:
+    """All of a small dataset. Of a large one the shards written last, since one that was altered is among those."""
+    allowance = _CHECKED_TOKENS
+    for shard in sorted(checksums, key=lambda shard: shard.modified, reverse=True):
+        allowance -= len(shard)
+        if allowance < 0:
+            break
+        checksum = highest = 0
+        for start in range(0, len(shard), 2**22):
+            ids = shard.map()[start : start + 2**22]
+            checksum, highest = zlib.crc32(ids.data, checksum), max(highest, int(ids.max()))
+        if checksum != checksums[shard]:
+            fault = f"id {highest} is outside the vocabulary" if highest >= vocab_size else "its checksum differs"
+            raise UserError(f"the shard {shard.path} is damaged: {fault}. {_REMEDY}")
 
 
 def _prepare_command(name: str) -> str:
@@ -65,4 +102,5 @@ def _prepare_command(name: str) -> str:
         return f"python prepare.py config/data/{name}.py"
     if name == "stdlib":
         return "python prepare.py"
-    return f"python prepare.py --input=YOUR_TEXT --out_dir={name if Path(name).name != name else f'data/{name}'}"
+    out_dir = f"data/{name}" if Path(name).name == name else name
+    return f"python prepare.py --input=YOUR_TEXT --out_dir={shlex.quote(out_dir)}"

@@ -1,6 +1,8 @@
-"""Opening a prepared dataset, and reading windows of tokens from its shards."""
+"""Reading windows of tokens from shards."""
 
 import mmap
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,51 +11,72 @@ import numpy as np
 from parts.errors import UserError
 from parts.tokenizers.base import Tokenizer
 
-FORMAT = 1
 PAST_THE_END = -100  # fills a last, short window; the model ignores it as a target
+
+
+def token_type(vocab_size: int) -> np.dtype:
+    """How ids are stored: little-endian, in 16 bits if they fit."""
+    return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
+
+
+class Shard:
+    """A file of ids, which must stay as it was when it was opened."""
+
+    def __init__(self, path: Path, dtype: np.dtype, header_bytes: int = 0) -> None:
+        self.path, self.dtype, self.header_bytes = path, dtype, header_bytes
+        status = path.stat()
+        self.size, self.modified = status.st_size, status.st_mtime_ns
+
+    def __len__(self) -> int:
+        return (self.size - self.header_bytes) // self.dtype.itemsize
+
+    def map(self) -> np.ndarray:
+        """Map it anew for each use, or every page that was ever read stays resident."""
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                status = os.fstat(file.fileno())
+                if (status.st_size, status.st_mtime_ns) == (self.size, self.modified):
+                    memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                    return np.frombuffer(memory, self.dtype, offset=self.header_bytes)
+            fault = "changed while in use, as by prepare.py --overwrite"
+        except OSError as error:
+            fault = f"can no longer be read ({error.strerror})"
+        raise UserError(f"{self.path} {fault}. Restore the dataset, then run the same command again.")
 
 
 class Tokens:
     """Shards laid end to end. The boundary that would end the last document is read as if it were stored."""
 
-    def __init__(self, shards: list[Path] | list[np.ndarray], tokenizer: Tokenizer) -> None:
-        self.shards: list[Path | np.ndarray] = list(shards)
+    def __init__(self, shards: Sequence[Shard | np.ndarray], tokenizer: Tokenizer) -> None:
+        self.shards = list(shards)
         self.vocab_size = tokenizer.vocab_size
         if shards and tokenizer.boundary_id is not None:
-            self.shards.append(np.array([tokenizer.boundary_id], np.uint16))
-        self.edges = np.cumsum([0, *(s.stat().st_size // 2 if isinstance(s, Path) else len(s) for s in self.shards)])
+            self.shards.append(np.array([tokenizer.boundary_id]))
+        self.edges = np.cumsum([0, *map(len, self.shards)])
         self.targets = max(0, int(self.edges[-1]) - 1)  # every token but the first is predicted
 
     def read(self, starts: np.ndarray, length: int) -> np.ndarray:
         """(len(starts), length) ids."""
         rows = np.full((len(starts), length), PAST_THE_END, np.int64)
-        first, last = (np.searchsorted(self.edges, at, "right") - 1 for at in (starts, starts + length - 1))
-        touching: dict[int, list[int]] = {}
-        for row, (low, high) in enumerate(zip(first.tolist(), last.tolist(), strict=True)):
-            for index in range(low, min(high + 1, len(self.shards))):
-                touching.setdefault(index, []).append(row)
-        for index, members in touching.items():
-            shard = self._map(index)
+        first_shards = np.searchsorted(self.edges, starts, "right") - 1
+        last_shards = np.searchsorted(self.edges, starts + length - 1, "right") - 1
+        rows_in_shard: dict[int, list[int]] = {}
+        for row, (first, last) in enumerate(zip(first_shards.tolist(), last_shards.tolist(), strict=True)):
+            for index in range(first, min(last + 1, len(self.shards))):
+                rows_in_shard.setdefault(index, []).append(row)
+        for index, members in rows_in_shard.items():
+            shard = self.shards[index]
+            ids = shard.map() if isinstance(shard, Shard) else shard
             for row, start in zip(members, (starts[members] - self.edges[index]).tolist(), strict=True):
-                part, at = shard[max(start, 0) : start + length], max(-start, 0)
-                rows[row, at : at + len(part)] = part
-        if rows.max(initial=0) >= self.vocab_size:
-            row, column = np.argwhere(rows >= self.vocab_size)[0]
-            shard_path = self.shards[np.searchsorted(self.edges, starts[row] + column, "right") - 1]
-            raise UserError(
-                f"{shard_path} holds id {rows[row, column]}, outside the vocabulary of {self.vocab_size}. "
-                "The shard is damaged or from another tokenizer: prepare the dataset again with --overwrite."
-            )
+                part = ids[max(start, 0) : start + length]
+                column = max(-start, 0)  # above 0 if the row began in an earlier shard
+                rows[row, column : column + len(part)] = part
+            if isinstance(shard, Shard) and (highest := rows[members].max()) >= self.vocab_size:
+                raise UserError(
+                    f"{shard.path} holds id {highest}, outside the vocabulary of {self.vocab_size}. "
+                    "The shard is damaged or from another tokenizer: prepare the dataset again with --overwrite."
+                )
         return rows
-
-    def _map(self, index: int) -> np.ndarray:
-        shard = self.shards[index]
-        if isinstance(shard, np.ndarray):
-            return shard
-        with open(shard, "rb", buffering=0) as file:  # mapped anew each time, or every page read would stay resident
-            if file.seek(0, 2) != 2 * (self.edges[index + 1] - self.edges[index]):
-                raise UserError(f"{shard} changed while in use. Restore it, then run the same command again.")
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), "<u2")
 
 
 @dataclass

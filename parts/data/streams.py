@@ -25,8 +25,8 @@ def _documents(chunks: Iterator[Chunk]) -> Iterator[list[Chunk]]:
     return (list(group) for _, group in itertools.groupby(chunks, key=lambda chunk: chunk.bookmark[:2]))
 
 
-def _encode(document: list[Chunk], tokenizer: Tokenizer) -> bytes:
-    return b"".join(encode_chunk(tokenizer, chunk.text, chunk.first) for chunk in document)
+def _encode(document: list[Chunk], tokenizer: Tokenizer) -> np.ndarray:
+    return np.concatenate([encode_chunk(tokenizer, chunk.text, chunk.first) for chunk in document])
 
 
 class _Stream:
@@ -39,22 +39,24 @@ class _Stream:
 
     def hold_out(self, wanted_tokens: int) -> Source:
         """Every tenth of the first documents is validation. Some of the others stand for the training split."""
-        tokens, sizes = {"train": bytearray(), "val": bytearray()}, {"train": 0.0, "val": 0.0}
+        tokens: dict[str, list[np.ndarray]] = {"train": [], "val": []}
+        counts, sizes = {"train": 0, "val": 0}, {"train": 0.0, "val": 0.0}
         for number, document in enumerate(_documents(self.reader.chunks())):
             if number % 10 == 0:
                 self.held_out.add(content_hash(document[0].text))
             split = "val" if content_hash(document[0].text) in self.held_out else "train"
-            if len(tokens[split]) <= 2 * wanted_tokens:
-                tokens[split] += _encode(document, self.tokenizer)
+            if counts[split] <= wanted_tokens:
+                tokens[split].append(_encode(document, self.tokenizer))
+                counts[split] += len(tokens[split][-1])
                 sizes[split] += sum(len(chunk.text.encode()) for chunk in document)
-            if min(map(len, tokens.values())) > 2 * wanted_tokens:
+            if min(counts.values()) > wanted_tokens:
                 break
-        if len(tokens["train"]) <= 2 * self.cfg.block_size:
+        if counts["train"] <= self.cfg.block_size:
             raise UserError(
-                f"{self.name} has {len(tokens['train']) // 2} tokens of usable training text, and block_size needs "
+                f"{self.name} has {counts['train']} tokens of usable training text, and block_size needs "
                 f"{self.cfg.block_size + 1}. Check its subset and --text_field, or leave it out."
             )
-        train, val = (Tokens([np.frombuffer(tokens[split], "<u2")], self.tokenizer) for split in ("train", "val"))
+        train, val = (Tokens([np.concatenate(tokens[split])], self.tokenizer) for split in ("train", "val"))
         return Source(self.name, "", train, val, sizes, f"{self.reader.file_count} {sum(self.held_out) % 2**64:x}")
 
     def seek(self, place: list[int]) -> None:
@@ -85,17 +87,17 @@ class _Stream:
             files = random.Random(f"{self.cfg.seed} {epoch}").sample(range(count), count)
             files, found = files[rank::size] if by_file else files, bool(position or start)
             for index in range(position, len(files)):
-                block, block_bytes = [], 0
+                block, block_tokens = [], 0
                 for document in itertools.chain(_documents(self.reader.chunks_of_file(files[index], start)), [[]]):
                     number = document[0].bookmark[1] if document else 0
                     is_mine = document and (by_file or number % size == rank)
                     if is_mine and content_hash(document[0].text) not in self.held_out:
                         block.append(_encode(document, self.tokenizer))
-                        block_bytes += len(block[-1])
-                    if block and (block_bytes >= 2 * _BLOCK_TOKENS or not document):
+                        block_tokens += len(block[-1])
+                    if block and (block_tokens >= _BLOCK_TOKENS or not document):
                         random.Random(f"{self.cfg.seed} {epoch} {index} {start}").shuffle(block)
-                        yield [epoch, index, start], np.frombuffer(b"".join(block), "<u2")
-                        block, block_bytes, start, found = [], 0, number + 1, True
+                        yield [epoch, index, start], np.concatenate(block)
+                        block, block_tokens, start, found = [], 0, number + 1, True
                 start = 0
             if not found:
                 raise UserError(f"{self.name} has no usable text for process {rank} of {size}. Use fewer.")

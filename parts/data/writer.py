@@ -4,32 +4,93 @@ import hashlib
 import json
 import os
 import shutil
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TypedDict
 
 import numpy as np
 
-from parts.data.shards import FORMAT
+from parts.data.datasets import FORMAT
+from parts.data.shards import token_type
 from parts.data.survey import check_domain_count
 from parts.errors import UserError
 from parts.files import replacing
-from parts.text.documents import Chunk
+from parts.text.documents import Bookmark, Chunk
 from parts.text.files import DATASET_FILE
 from parts.tokenizers.base import FILE_NAMES, Tokenizer
 from parts.tokenizers.loading import load_tokenizer
 
-_SPLITS = ("train", "val")
+SPLITS = ("train", "val")
+
+
+class Counts(TypedDict):
+    documents: int
+    tokens: int
+    bytes: int
+
+
+class Domain(TypedDict):
+    train: Counts
+    val: Counts
+    fingerprint: str
+
+
+class ShardEntry(TypedDict, total=False):
+    file: str
+    split: str
+    domain: str
+    tokens: int
+    crc32: int
+
+
+class Meta(TypedDict):
+    """meta.json, as docs/formats.md describes it."""
+
+    format: int
+    dtype: str
+    tokenizer: str
+    vocab_size: int
+    vocab_used: int
+    boundary_id: int | None
+    splits: dict[str, Counts]
+    domains: dict[str, Domain]
+    shards: list[ShardEntry]
+    fingerprints: dict[str, str]
+
+
+class Place(TypedDict):
+    """A point in the input from which reading can go on."""
+
+    bookmark: Bookmark | None
+    offset: int  # characters before it
+    document: int  # the hash of the document that it lies in
+    repeats: int  # training documents dropped so far, as copies of validation documents
+
+
+class State(TypedDict, total=False):
+    """All that continuing needs. The keys appear in this order as the work goes on."""
+
+    recipe: str
+    shards: list[ShardEntry]
+    domains: dict[str, Domain]
+    train_tokens: int
+    tokenizer: str
+    hold_out: dict
+    chars: int | None
+    place: Place
+    meta: Meta
 
 
 class ShardWriter:
-    """Each split of each domain has shards of its own. `state` is all that continuing needs."""
+    """Each split of each domain has shards of its own."""
 
     def __init__(self, out_dir: Path, recipe: str, shard_tokens: int, overwrite: bool) -> None:
         self.out_dir, self.folder, self.shard_tokens = out_dir, out_dir / ".partial", shard_tokens
-        self.files: dict[tuple[str, str], tuple[IO[bytes], dict[str, Any]]] = {}
+        self.files: dict[tuple[str, str], tuple[IO[bytes], ShardEntry]] = {}
         self.finished_a_shard = False
         try:
-            self.state: dict[str, Any] = json.loads((self.folder / "state.json").read_bytes())
+            self.state: State = json.loads((self.folder / "state.json").read_bytes())
         except (OSError, ValueError):
             self.state = {}
         taken = sorted(f.name for f in out_dir.iterdir() if DATASET_FILE.fullmatch(f.name) or f.name == "train.bin")
@@ -54,36 +115,45 @@ class ShardWriter:
         self.state["tokenizer"] = tokenizer.kind
 
     def resume(self) -> Tokenizer:
+        kind = self.state["tokenizer"]
+        tokenizer = load_tokenizer(kind, (self.folder / FILE_NAMES[kind]).read_bytes())
         for shard in self.state["shards"]:
-            os.truncate(self.folder / shard["file"], 2 * shard["tokens"])
+            path = self.folder / shard["file"]
+            os.truncate(path, shard["tokens"] * token_type(tokenizer.vocab_size).itemsize)
             if shard["tokens"] < self.shard_tokens:
-                self.files[shard["split"], shard["domain"]] = open(self.folder / shard["file"], "ab"), shard  # noqa: SIM115
-        return load_tokenizer(self.state["tokenizer"], (self.folder / FILE_NAMES[self.state["tokenizer"]]).read_bytes())
+                self.files[shard["split"], shard["domain"]] = open(path, "ab"), shard  # noqa: SIM115
+        return tokenizer
 
-    def add(self, split: str, chunk: Chunk, tokens: bytes) -> None:
+    def add(self, split: str, chunk: Chunk, tokens: np.ndarray) -> None:
         domains, key = self.state["domains"], (split, chunk.domain)
         if chunk.domain not in domains:
-            domains[chunk.domain] = {name: {"documents": 0, "tokens": 0, "bytes": 0} for name in _SPLITS}
+            nothing = Counts(documents=0, tokens=0, bytes=0)
+            domains[chunk.domain] = Domain(train=nothing.copy(), val=nothing.copy(), fingerprint="")
             check_domain_count(len(domains))
-        counts = domains[chunk.domain][split]
+        counts = _counts(domains[chunk.domain], split)
         counts["documents"] += chunk.first
-        counts["tokens"] += len(tokens) // 2
+        counts["tokens"] += len(tokens)
         counts["bytes"] += len(chunk.text.encode())
-        self.state["train_tokens"] += len(tokens) // 2 if split == "train" else 0
-        while tokens:
-            if key not in self.files:
-                number = sum(shard["split"] == split for shard in self.state["shards"])
-                shard = {"file": f"{split}_{number:05d}.bin", "split": split, "domain": chunk.domain, "tokens": 0}
-                self.state["shards"].append(shard)
-                self.files[key] = open(self.folder / str(shard["file"]), "wb"), shard  # noqa: SIM115
-            file, entry = self.files[key]
-            room = 2 * (self.shard_tokens - entry["tokens"])
-            entry["tokens"] += file.write(tokens[:room]) // 2
-            tokens = tokens[room:]
-            if entry["tokens"] == self.shard_tokens:
+        if split == "train":
+            self.state["train_tokens"] += len(tokens)
+        while len(tokens):
+            file, shard = self.files.get(key) or self._start_shard(*key)
+            room = self.shard_tokens - shard["tokens"]
+            part, tokens = tokens[:room], tokens[room:]
+            file.write(part.data)
+            shard["tokens"] += len(part)
+            if shard["tokens"] == self.shard_tokens:
                 _sync(file)
-                self.files.pop(key)[0].close()
+                file.close()
+                del self.files[key]
                 self.finished_a_shard = True
+
+    def _start_shard(self, split: str, domain: str) -> tuple[IO[bytes], ShardEntry]:
+        number = sum(shard["split"] == split for shard in self.state["shards"])
+        shard = ShardEntry(file=f"{split}_{number:05d}.bin", split=split, domain=domain, tokens=0)
+        self.state["shards"].append(shard)
+        self.files[split, domain] = open(self.folder / shard["file"], "wb"), shard  # noqa: SIM115
+        return self.files[split, domain]
 
     def save_state(self) -> None:
         for file, _ in self.files.values():
@@ -92,41 +162,44 @@ class ShardWriter:
             file.write(json.dumps(self.state).encode())
         self.finished_a_shard = False
 
-    def totals(self, split: str) -> dict[str, int]:
-        domains = self.state["domains"].values()
-        return {key: sum(domain[split][key] for domain in domains) for key in ("documents", "tokens", "bytes")}
+    def totals(self, split: str) -> Counts:
+        parts = [_counts(domain, split) for domain in self.state["domains"].values()]
+        return Counts(
+            documents=sum(part["documents"] for part in parts),
+            tokens=sum(part["tokens"] for part in parts),
+            bytes=sum(part["bytes"] for part in parts),
+        )
 
     def seal(self, tokenizer: Tokenizer) -> None:
         """Work out meta.json."""
-        self.save_state()
         for file, _ in self.files.values():
+            _sync(file)
             file.close()
         self.files = {}
-        domains = dict(sorted(self.state["domains"].items()))
-        digests = {(name, split): hashlib.sha256() for name in domains for split in _SPLITS}
-        used = np.zeros(tokenizer.vocab_size, bool)
+        dtype, used = token_type(tokenizer.vocab_size), np.zeros(tokenizer.vocab_size, bool)
         for shard in self.state["shards"]:
-            with open(self.folder / shard["file"], "rb") as file:
-                while block := file.read(2**22):
-                    digests[shard["domain"], shard["split"]].update(block)
-                    used[np.frombuffer(block, "<u2")] = True
+            shard["crc32"] = 0
+            for block in _blocks(self.folder / shard["file"]):
+                shard["crc32"] = zlib.crc32(block, shard["crc32"])
+                used[np.frombuffer(block, dtype)] = True
+        domains = dict(sorted(self.state["domains"].items()))
         for name, domain in domains.items():
-            domain["fingerprint"] = "".join(digests[name, split].hexdigest()[:16] for split in _SPLITS)
+            domain["fingerprint"] = _fingerprint(self.folder, self.state["shards"], name)
         self.state["meta"] = {
-            "format": FORMAT,
-            "dtype": "uint16",
+            "format": 1 if dtype.name == "uint16" else FORMAT,
+            "dtype": dtype.name,
             "tokenizer": tokenizer.kind,
             "vocab_size": tokenizer.vocab_size,
             "vocab_used": int(used.sum()),
             "boundary_id": tokenizer.boundary_id,
-            "splits": {split: self.totals(split) for split in _SPLITS},
+            "splits": {split: self.totals(split) for split in SPLITS},
             "domains": domains,
             "shards": self.state["shards"],
             "fingerprints": {"tokenizer": tokenizer.fingerprint, "recipe": self.state["recipe"]},
         }
         self.save_state()
 
-    def publish(self) -> dict[str, Any]:
+    def publish(self) -> Meta:
         """Replace the earlier dataset, if any. After a kill half-way, running this again completes it."""
         meta = self.state["meta"]
         names = {shard["file"] for shard in meta["shards"]} | {FILE_NAMES[meta["tokenizer"]]}
@@ -145,6 +218,32 @@ class ShardWriter:
     def close(self) -> None:
         if not (self.folder / "state.json").exists():  # nothing to go on from
             shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def check_content(folder: Path, meta: Meta) -> None:
+    """Read every shard of a finished dataset, and compare it with what was written."""
+    for name, domain in meta["domains"].items():
+        if _fingerprint(folder, meta["shards"], name) != domain["fingerprint"]:
+            raise UserError(f"a shard in {folder} is damaged: its checksum differs. Prepare it again with --overwrite.")
+
+
+def _fingerprint(folder: Path, shards: list[ShardEntry], domain: str) -> str:
+    digests = {split: hashlib.sha256() for split in SPLITS}
+    for shard in shards:
+        if shard["domain"] == domain:
+            for block in _blocks(folder / shard["file"]):
+                digests[shard["split"]].update(block)
+    return "".join(digest.hexdigest()[:16] for digest in digests.values())
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        while block := file.read(2**22):
+            yield block
+
+
+def _counts(domain: Domain, split: str) -> Counts:
+    return domain["train"] if split == "train" else domain["val"]
 
 
 def _sync(file: IO[bytes]) -> None:

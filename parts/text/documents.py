@@ -5,23 +5,30 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 SEPARATOR = "<|endoftext|>"
 CHUNK_CHARS = 2**18
 _LAST_WORD_END = re.compile(r".*\S(?= )", re.DOTALL)
+
+Bookmark = tuple[int, int, int]  # the file, the documents before this one in it, and the chunks before this one
 
 
 class Chunk(NamedTuple):
     text: str
     first: bool  # of its document
     domain: str = ""
-    bookmark: Any = None  # where a reader can begin, to give this chunk first
+    bookmark: Bookmark = (0, 0, 0)  # where a reader can begin, to give this chunk first
 
 
 def content_hash(text: str) -> int:
     """64 bits. A document is known by the hash of its first chunk."""
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big")
+
+
+def excerpt(text: str, length: int = 100) -> str:
+    """The start of a text, in quotes, on one line and with control characters spelt out."""
+    return repr(text[:length] + "..." if len(text) > length else text)
 
 
 def cut_document(pieces: Iterable[str]) -> Iterator[str]:

@@ -77,6 +77,15 @@ def format_of(path: Path) -> str:
     return (formats | {".parquet": "parquet", ".pq": "parquet"}).get(name.suffix.lower(), "text")
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    with open(path, "rb") as file:
+        if file.read(40) == b"version https://git-lfs.github.com/spec/":
+            raise UserError(
+                f"{path}: this is a Git LFS pointer, not the file itself. "
+                "Get the file by running this in its repository: git lfs install && git lfs pull"
+            )
+
+
 def is_compressed(path: Path) -> bool:
     return path.suffix.lower() in _COMPRESSIONS
 
