@@ -1,7 +1,12 @@
-PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
+PINS := -c constraints.txt
+INSTALL := $(BIN)/python -m pip install $(PINS)
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses=8
+
+# The version of a Python, or nothing if it is too old or does not run.
+version = $(shell $(1) -c 'import sys; assert sys.version_info >= (3, 10); print(sys.version_info[:2])' 2>/dev/null)
+VENV_VERSION := $(call version,$(BIN)/python)
+PYTHON ?= $(if $(VENV_VERSION),$(BIN)/python,python3)
 
 .PHONY: demo test test-all lint
 
@@ -13,17 +18,22 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(PYTEST)
 
-# Also compiles every variant, downloads two models, builds the wheel, and runs llama.cpp and the README.
+# Also compiles every variant, downloads models, builds the wheel, and runs soaks, llama.cpp and the README.
 test-all: .venv/installed-dev
 	$(PYTEST) -m "slow or not slow"
 
 lint: .venv/installed-dev
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m ruff format --check .
+	$(BIN)/python -m mypy
+
+# A .venv that is unusable, or not of the Python asked for, is made again whatever it says of itself.
+ifneq ($(or $(VENV_VERSION),unusable),$(call version,$(PYTHON)))
+.PHONY: .venv/installed
+endif
 
 .venv/installed: requirements.txt constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PYTHON) parts/set_up.py
 	$(INSTALL) -r requirements.txt
 	touch $@
 
