@@ -1,71 +1,104 @@
-"""Write text with a trained model. Only the samples go to standard output.
+"""Write text with a trained model, or chat with it. Only the samples go to standard output.
 
 python sample.py --ckpt=out/mine --start="Once upon a time"
+python sample.py --ckpt=HuggingFaceTB/SmolLM2-135M-Instruct --chat
 """
 
 import sys
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol, TypeVar
 
 from configurator import Count, configure
 from parts import devices
-from parts.checkpoint import load_model
-from parts.errors import UserError, note, run_script
+from parts.checkpoint import model_of, open_checkpoint
+from parts.errors import UserError, note, printable, run_script
 from parts.fast_decoding import speed_up_decoding
 from parts.generation import Generator
 from parts.sampling import Sampling
+from parts.tokenizers.loading import load_tokenizer
+
+_State = TypeVar("_State")
 
 
 @dataclass
 class Settings(Sampling):
     ckpt: str = "out/stdlib"  # a run folder, a .pt file, or a Hugging Face name or folder
     start: str = ""  # the prompt, or FILE:path to read it from a file
+    special_tokens: bool = False  # in the prompt, a name such as <|im_end|> means that token, and is not text
     num_samples: Count = 1  # computed together, as one batch
     max_new_tokens: Count = 256  # in each sample
     stop_at_end: bool = True  # end a sample where its document ends
     seed: Count = 1337  # the same seed gives the same samples
     interactive: bool = False  # continue line after line from standard input
+    chat: bool = False  # reply to each line of standard input; or with start, once to that
+    system: str = ""  # the system message of a chat, or FILE:path
     speculative: bool = True  # let a model that can draft tokens do so; the text is the same
     int8: bool = False  # round the weights to 8 bits: often faster on a CPU, slightly worse
     compile: bool = False  # torch.compile: faster, after a wait that only long or many samples repay
     device: str = "auto"  # cpu, mps, cuda or cuda:N
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "float32"  # of the matmuls
+    out_dir: str = ""  # nanoGPT's name for ckpt
+    init_from: str = "resume"  # as in nanoGPT: gpt2, gpt2-medium, gpt2-large or gpt2-xl in place of ckpt
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.num_samples < 1:
             raise ValueError("num_samples must be at least 1")
+        if self.system and not self.chat:
+            raise ValueError("--system needs --chat")
+        if self.chat and (self.interactive or self.special_tokens or not self.stop_at_end):
+            raise ValueError("--chat does not combine with --interactive, --special_tokens or --stop_at_end=False")
+        if self.chat and self.num_samples > 1 and not self.start:
+            raise ValueError("a chat goes on from one reply. For several, give the question as --start")
+        if self.init_from not in ("resume", "gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"):
+            raise ValueError(f"init_from is resume or a GPT-2, as in nanoGPT. Here, write --ckpt={self.init_from}")
+        nanogpts_choice = self.out_dir if self.init_from == "resume" else f"openai-community/{self.init_from}"
+        if nanogpts_choice and self.ckpt not in (Settings.ckpt, nanogpts_choice):
+            raise ValueError(f"two models are named, {self.ckpt} and {nanogpts_choice}. Give --ckpt alone")
+        self.ckpt = nanogpts_choice or self.ckpt
 
 
-def _read_prompt(start: str) -> str:
+class _Session(Protocol[_State]):
+    def reset(self) -> None: ...
+    def state(self) -> _State: ...
+    def restore(self, state: _State) -> None: ...
+
+
+def _read_text(setting: str) -> str:
     try:
-        text = Path(start[5:]).expanduser().read_text("utf-8-sig") if start.startswith("FILE:") else start
+        text = Path(setting[5:]).expanduser().read_text("utf-8-sig") if setting.startswith("FILE:") else setting
         return text.encode().decode()
     except UnicodeError:
         raise UserError("the prompt is not valid UTF-8. Save it in that encoding.") from None
 
 
-def _print_samples(generator: Generator, prompt: str, cfg: Settings) -> None:
+def _write(text: str) -> None:
+    """A terminal would obey the control characters that a model writes. A file or a pipe gets them as they are."""
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def _print_samples(generator: Generator, prompt: str, stream: Iterator[list[str]]) -> None:
     """The first sample appears as it is written, the others once they are done."""
-    generator.ingest(prompt)
-    print(prompt, end="", flush=True)
+    _write(prompt)
     began, steps = time.perf_counter(), []
-    for texts in generator.stream(cfg.max_new_tokens, cfg.stop_at_end):
-        print(texts[0], end="", flush=True)
+    for texts in stream:
+        _write(texts[0])
         steps.append(texts)
-    print()
+    rate = len(steps) / (time.perf_counter() - began)
+    _write("\n")
     for row in range(1, generator.rows):
-        print("-" * 40, prompt + "".join(texts[row] for texts in steps), sep="\n")
-    sys.stdout.flush()
+        sample = "".join(texts[row] for texts in steps)
+        _write(f"{'-' * 40}\n{prompt}{sample}\n")
     drafts = f", {generator.accepted / generator.drafted:.0%} of drafted tokens accepted" if generator.drafted else ""
-    note(f"[{len(steps)} tokens, {len(steps) / (time.perf_counter() - began):.0f} a second{drafts}]")
+    note(f"[{len(steps)} tokens, {rate:.0f} a second{drafts}]")
 
 
-def _converse(generator: Generator, cfg: Settings) -> None:
-    note("Each line continues the text. /reset starts afresh, /save and /restore keep a place, /quit leaves.")
-    saved = generator.state()
+def _read_lines(session: _Session[_State], respond: Callable[[str], None]) -> None:
+    note("Type a line. /reset starts afresh, /save and /restore keep a place, /quit leaves.")
+    saved = session.state()
     while True:
         print("> ", end="", file=sys.stderr, flush=True)
         line = sys.stdin.readline()
@@ -73,32 +106,85 @@ def _converse(generator: Generator, cfg: Settings) -> None:
         if not line or command == "/quit":
             return
         if command == "/reset":
-            generator.reset()
+            session.reset()
         elif command == "/save":
-            saved = generator.state()
+            saved = session.state()
         elif command == "/restore":
-            generator.restore(saved)
+            session.restore(saved)
         else:
             try:
-                _print_samples(generator, line.removesuffix("\n"), cfg)
+                respond(line.removesuffix("\n"))
             except UserError as error:
                 note(f"error: {error}")
 
 
+def _continue_text(generator: Generator, prompt: str, cfg: Settings) -> None:
+    tokenizer, block_size = generator.tokenizer, generator.model.config.block_size
+    if len(tokenizer.encode(prompt, special_tokens=cfg.special_tokens)) > block_size:
+        note(f"the prompt is longer than the context: the model sees its last {block_size} tokens")
+    names = [name for name in tokenizer.special_ids if name in prompt]
+    if names and not cfg.special_tokens:
+        note(f"{names[0]} in the prompt is read as text. To mean the token, add --special_tokens")
+
+    def respond(text: str) -> None:
+        generator.ingest(text, cfg.special_tokens)
+        _print_samples(generator, text, generator.stream(cfg.max_new_tokens, cfg.stop_at_end))
+
+    if cfg.interactive:
+        generator.ingest(prompt, cfg.special_tokens)
+        _read_lines(generator, respond)
+    elif not prompt and tokenizer.boundary_id is None and generator.knows_newline:
+        respond("\n")
+    else:
+        respond(prompt)
+
+
+def _chat(generator: Generator, question: str, cfg: Settings) -> None:
+    from parts.chatting import Chat
+
+    chat = Chat(generator, _read_text(cfg.system))
+
+    def respond(text: str) -> None:
+        _print_samples(generator, "", chat.reply(text, cfg.max_new_tokens))
+        if not all(generator.ended):
+            note(f"the reply was cut off at --max_new_tokens={cfg.max_new_tokens}")
+
+    if cfg.start:
+        respond(question)
+    else:
+        _read_lines(chat, respond)
+
+
 def main() -> None:
     cfg = configure(Settings)
-    prompt, device = _read_prompt(cfg.start), devices.choose_device(cfg.device)
-    model, tokenizer = load_model(cfg.ckpt, device)
-    speed_up_decoding(model, cfg.int8, cfg.compile)
-    generator = Generator(model, tokenizer, cfg, rows=cfg.num_samples, seed=cfg.seed, speculative=cfg.speculative)
-    if len(tokenizer.encode(prompt)) > model.config.block_size:
-        note(f"the prompt is longer than the context: the model sees its last {model.config.block_size} tokens")
-    with devices.autocast(device, devices.choose_dtype(cfg.dtype, device)):
-        if cfg.interactive:
-            generator.ingest(prompt)
-            _converse(generator, cfg)
+    prompt = _read_text(cfg.start)
+    device = devices.choose_device(cfg.device)
+    dtype = devices.choose_dtype(cfg.dtype, device)
+
+    saved = open_checkpoint(cfg.ckpt)
+    model, tokenizer = model_of(saved).to(device), load_tokenizer(**saved["tokenizer"])
+    if tokenizer.kind == "numbers":
+        note("this model's data came without a tokenizer: there is no text for its ids, so they appear as numbers")
+    if cfg.chat and not tokenizer.chat_template and not saved.get("data", {}).get("conversations"):
+        note("chatting in wrenlm's own template, which a model follows only once it is tuned on conversations")
+    del saved  # it holds a second copy of the weights, and the optimizer's state
+
+    speed_up_decoding(model, cfg.int8, dtype)
+    generator = Generator(
+        model,
+        tokenizer,
+        cfg,
+        rows=cfg.num_samples,
+        seed=cfg.seed,
+        speculative=cfg.speculative,
+        fixed_shapes=device.type == "cuda",
+        compile=cfg.compile,
+    )
+    with devices.autocast(device, dtype):
+        if cfg.chat:
+            _chat(generator, prompt, cfg)
         else:
-            _print_samples(generator, prompt or "\n" * (tokenizer.boundary_id is None and generator.knows_newline), cfg)
+            _continue_text(generator, prompt, cfg)
 
 
 if __name__ == "__main__":

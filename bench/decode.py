@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -27,28 +28,37 @@ class Settings:
     tokens: Count = 250  # in a sample
     rounds: Count = 5  # the contestants take turns, and the median counts
     device: str = "cpu"  # or cuda
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"  # of the matmuls
 
 
 def main() -> None:
     cfg = configure(Settings)
-    device, config = devices.choose_device(cfg.device), ModelConfig(vocab_size=32000, **SHAPES["42M"])  # type: ignore[arg-type]
-    tokenizer = Characters(
-        json.dumps(["", *map(chr, range(32, 32031))]).encode()
-    )  # speed depends on no text or weights
-    plain, theirs = Transformer(config).to(device).eval(), build_model(config, "llama").to(device).eval()
-    start, weights = (
-        torch.ones(1, 1, dtype=torch.long, device=device),
-        torch.cat([p.detach().flatten() for p in plain.parameters()]),
-    )
+    device = devices.choose_device(cfg.device)
+    dtype = devices.choose_dtype(cfg.dtype, device)
+    config = ModelConfig(vocab_size=32000, **SHAPES["42M"])  # type: ignore[arg-type]
+    characters = ["", *map(chr, range(32, 32031))]  # speed depends on no text or weights
+    tokenizer = Characters(json.dumps(characters).encode())
+    plain = Transformer(config).to(device).eval()
+    theirs = build_model(config, "llama").to(device, dtype).eval()
+    start = torch.ones(1, 1, dtype=torch.long, device=device)
+    weights = torch.cat([weight.detach().flatten() for weight in plain.parameters()])
 
     def ours(int8: bool = False, compile: bool = False) -> Callable[[], object]:
-        speed_up_decoding(model := copy.deepcopy(plain), int8, compile)
-        return lambda: list(Generator(model, tokenizer, Sampling(temperature=0)).stream(cfg.tokens, stop_at_end=False))
+        model = copy.deepcopy(plain)
+        speed_up_decoding(model, int8, dtype)
+        greedy = Sampling(temperature=0)
+        generator = Generator(model, tokenizer, greedy, fixed_shapes=device.type == "cuda", compile=compile)
 
+        def decode() -> object:
+            generator.reset()
+            with devices.autocast(device, dtype):
+                return list(generator.stream(cfg.tokens, stop_at_end=False))
+
+        return decode
+
+    exactly = {"min_new_tokens": cfg.tokens, "max_new_tokens": cfg.tokens}
     contestants = {
-        "transformers": lambda: theirs.generate(
-            start, min_new_tokens=cfg.tokens, max_new_tokens=cfg.tokens, do_sample=False
-        ),
+        "transformers": lambda: theirs.generate(start, do_sample=False, **exactly),
         "wrenlm": ours(),
         "wrenlm, compiled": ours(compile=True),
         "wrenlm, int8": ours(int8=True),
@@ -64,9 +74,8 @@ def main() -> None:
     speeds = [cfg.tokens / statistics.median(times) for times in seconds.values()]
     print_row("decoder", "tokens/s", "ratio", "of the fp32 bandwidth limit", "seconds, first round", header=True)
     for name, speed in zip(contestants, speeds, strict=True):
-        print_row(
-            name, f"{speed:.0f}", f"{speed / speeds[0]:.2f}x", f"{speed / speeds[-1]:.0%}", f"{seconds[name][0]:.1f}"
-        )
+        ratio, of_limit = speed / speeds[0], speed / speeds[-1]
+        print_row(name, f"{speed:.0f}", f"{ratio:.2f}x", f"{of_limit:.0%}", f"{seconds[name][0]:.1f}")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from configurator import Amount, Count
+from parts.errors import UserError
 
 
 @dataclass
@@ -48,22 +49,36 @@ def candidates(logits: Tensor, settings: Sampling) -> tuple[Tensor, Tensor]:
 
 
 class Sampler:
-    """Draws a token for each row, and remembers what it drew for the penalties."""
+    """Draws a token for each row on the device of the logits, and remembers what it drew for the penalties."""
 
     def __init__(self, settings: Sampling, rows: int, vocab_size: int, seed: int) -> None:
-        self.settings = settings
-        self.random = torch.Generator().manual_seed(seed % 2**63)
+        self.settings, self.vocab_size = settings, vocab_size
+        self.random = torch.Generator().manual_seed(seed % 2**63)  # on the CPU, so a seed means the same everywhere
         self.presence, self.frequency = torch.zeros(rows, vocab_size), torch.zeros(rows, vocab_size)
 
-    def draw(self, logits: Tensor) -> Tensor:  # (rows, V) -> (rows, 1), on the CPU
-        settings = self.settings
-        logits = logits[:, : self.presence.size(1)].float().cpu()  # ids beyond the tokenizer's are only padding
+    def draw(self, logits: Tensor, allowed: Tensor | None = None) -> Tensor:  # (rows, V) -> (rows, 1), on the CPU
+        """`allowed` (vocab_size,) may narrow the choice."""
+        settings, device = self.settings, logits.device
+        logits = logits[:, : self.vocab_size].float()  # ids beyond the tokenizer's are only padding
+        if allowed is not None:
+            logits = logits.masked_fill(~allowed.to(device), -torch.inf)
         penalised = settings.presence_penalty or settings.frequency_penalty
         if penalised:
+            self.presence, self.frequency = self.presence.to(device), self.frequency.to(device)
             logits = logits - settings.presence_penalty * self.presence - settings.frequency_penalty * self.frequency
         ids, probs = candidates(logits, settings)
-        chosen = ids.gather(1, probs.multinomial(1, generator=self.random))
+        # A race: each candidate waits a random time, shorter in proportion to its probability, and the first wins.
+        waits = torch.empty(probs.shape).exponential_(generator=self.random).to(device, non_blocking=probs.is_cuda)
+        chosen = ids.gather(1, (probs / waits).argmax(1, keepdim=True))
         if penalised:
-            self.presence.mul_(settings.penalty_decay).scatter_(1, chosen, 1.0)
-            self.frequency.mul_(settings.penalty_decay).scatter_add_(1, chosen, torch.ones(len(chosen), 1))
+            self.presence = (self.presence * settings.penalty_decay).scatter_(1, chosen, 1.0)
+            self.frequency = (self.frequency * settings.penalty_decay).scatter_add_(
+                1, chosen, probs.new_ones(chosen.shape)
+            )
+        chosen = chosen.where(logits.gather(1, chosen).isfinite(), -1).cpu()  # the one wait for the device
+        if [-1] in chosen.tolist():
+            raise UserError("the model's logits are not finite. Its training diverged, or it needs --dtype=float32.")
         return chosen
+
+    def forget(self) -> None:
+        self.presence, self.frequency = torch.zeros_like(self.presence), torch.zeros_like(self.frequency)

@@ -1,16 +1,21 @@
 import copy
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 import transformers
-from helpers import Process, randomised, run, train
+from helpers import ROOT, Process, randomised, run, stories, train
 
 from parts.assembly import build_model
 from parts.checkpoint import load_model
+from parts.errors import UserError
 from parts.fast_decoding import speed_up_decoding
 from parts.generation import Generator
 from parts.sampling import Sampler, Sampling, candidates
+from parts.tokenizers.training import train_bpe
 
 
 def probabilities(logits, **settings):
@@ -99,11 +104,54 @@ def test_fast_linear_layers_equal_plain_ones(monkeypatch):
             assert (fast.logits(tokens) - model.logits(tokens)).norm() < tolerance * model.logits(tokens).norm()
 
 
+class CappedLinear(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+@pytest.mark.parametrize("speed_up", [{}, {"int8": True}, {"dtype": torch.bfloat16}], ids=str)
+@pytest.mark.parametrize("edit", ["subclass", "bias", "hook", "pre-hook", "own forward", "to_logits"])
+def test_an_edited_head_survives_the_speed_ups(monkeypatch, capsys, edit, speed_up):
+    monkeypatch.setattr("parts.fast_decoding._one_row_uses_one_core", lambda: True)
+    model = randomised(build_model({"n_embd": 128, "n_layer": 1, "vocab_size": 1024}))
+    hidden = torch.randn(1, 1, 128)
+    unedited = model.to_logits(hidden)
+    if edit == "subclass":
+        model.head.__class__ = CappedLinear
+    elif edit == "bias":
+        model.head.bias = torch.nn.Parameter(torch.randn(1024))
+    elif edit == "hook":
+        model.head.register_forward_hook(lambda layer, inputs, logits: logits.tanh())
+    elif edit == "pre-hook":
+        model.head.register_forward_pre_hook(lambda layer, inputs: 2 * inputs[0])
+    elif edit == "own forward":
+        model.head.forward = lambda x: -x @ model.embedding.weight.T
+    else:
+        model.head.scale = torch.nn.Parameter(torch.tensor(2.0))
+        model.to_logits = lambda x: model.head.scale * model.head(x)
+    expected = model.to_logits(hidden)
+    speed_up_decoding(model, **speed_up)
+    with torch.autocast("cpu", enabled="dtype" in speed_up):
+        assert (model.to_logits(hidden) - expected).norm() < 0.05 * (unedited - expected).norm()
+    assert ("stay as they are: head" in capsys.readouterr().err) == ("int8" in speed_up and edit != "bias")
+
+
+@pytest.mark.parametrize("variants", ["", "mtp"])
+def test_sampling_and_drafts_go_through_to_logits(trained, variants):
+    tokenizer = load_model(str(trained))[1]
+    model = randomised(build_model({"variants": variants, "n_embd": 32, "vocab_size": tokenizer.vocab_size}))
+    only_x = 1e4 * (torch.arange(tokenizer.vocab_size) == tokenizer.pieces.index(b"x"))
+    model.to_logits = lambda hidden: model.head(hidden) + only_x
+    generator = Generator(model, tokenizer)
+    assert text_of(generator, 21) == "x" * 21 and generator.accepted == generator.drafted
+    assert (generator.drafted > 0) == (variants == "mtp")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("int8", [False, True])
-def test_compiling_changes_no_sample(trained, int8):
-    settings = {"ckpt": trained, "int8": int8, "temperature": 0, "max_new_tokens": 90, "stop_at_end": False}
-    assert run("sample.py", **settings, compile=True).out == run("sample.py", **settings).out
+def test_compiling_changes_no_sample(trained):
+    settings = {"ckpt": trained, "int8": True, "temperature": 0, "max_new_tokens": 90, "stop_at_end": False}
+    compiled = run("sample.py", **settings, compile=True)
+    assert compiled.out == run("sample.py", **settings).out and "decoding without" not in compiled.err
 
 
 def test_int8_costs_little_loss(trained):
@@ -147,3 +195,111 @@ def test_interactive(trained):
 
 def test_a_missing_checkpoint_is_named():
     Process("sample.py", ckpt="out/mistyped").is_refused("no checkpoint at out/mistyped")
+
+
+def test_draws_are_those_of_torchs_multinomial():
+    logits = torch.randn(64, 500, generator=torch.Generator().manual_seed(0))
+    sampler, random = Sampler(Sampling(), 64, 500, seed=7), torch.Generator().manual_seed(7)
+    ids, probs = candidates(logits, Sampling())
+    for _ in range(3):
+        assert torch.equal(sampler.draw(logits), ids.gather(1, probs.multinomial(1, generator=random)))
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+def test_logits_that_are_not_finite_are_an_error(temperature, fault):
+    with pytest.raises(UserError, match="not finite"):
+        Sampler(Sampling(temperature), 2, 3, seed=0).draw(torch.tensor([[1.0, 2.0, 3.0], [1.0, fault, 3.0]]))
+
+
+def test_a_state_of_the_first_release_goes_on_as_it_did_there():
+    model, tokenizer = load_model(str(ROOT / "tests/format1/run"))
+    state = {
+        "tokens": torch.tensor([[1, *tokenizer.encode("A fox").tolist()]]),
+        "decoders": [(False, [])],
+        "penalties": (torch.zeros(1, tokenizer.vocab_size), torch.ones(1, tokenizer.vocab_size)),
+        "random": torch.Generator().manual_seed(5).get_state(),
+    }
+    generator = Generator(model, tokenizer, Sampling(top_k=20, frequency_penalty=0.2, penalty_decay=0.9))
+    generator.restore(state)
+    assert text_of(generator, 40) == "i.sm ld and T\n\na  ast  Thhetheeld.tendtmte an the a"
+
+
+def test_the_cache_grows_with_the_text_and_changes_no_token(trained):
+    tokenizer = load_model(str(trained))[1]
+    model = randomised(
+        build_model({"n_embd": 32, "n_layer": 1, "vocab_size": tokenizer.vocab_size, "block_size": 2**15})
+    )
+    capacities = set()
+    model.blocks[0].register_forward_pre_hook(lambda block, inputs: capacities.add(inputs[1].cache.capacity))
+    generator = Generator(model, tokenizer, Sampling(temperature=0))
+    for _ in range(3):
+        text_of(generator, 50)
+    assert capacities == {64, 128, 256}
+    model.blocks[0]._forward_pre_hooks.clear()
+    assert torch.equal(generator.state()["tokens"], model.generate(torch.tensor([[1]]), 150, temperature=0))
+
+
+def test_a_prompts_last_space_is_healed(trained):
+    model, tokenizer = load_model(str(trained))
+    spaced, bare = (Generator(model, tokenizer, Sampling(temperature=0)) for _ in range(2))
+    bare.ingest("A fox found")
+    expected = "A fox found" + text_of(bare, 12)
+    spaced.ingest("A fox found ")
+    assert text_of(spaced, 0) == ""
+    spaced.restore(spaced.state())
+    assert "A fox found " + text_of(spaced, 12) == expected
+    assert torch.equal(spaced.state()["tokens"], bare.state()["tokens"])
+    assert run("sample.py", ckpt=trained, start="A fox found ", temperature=0, max_new_tokens=12).out == expected + "\n"
+
+
+@pytest.mark.parametrize("prompt", [" ", "a ", "a  ", "if x:\n    ", "a\n        ", "caf\u00e9 "])
+def test_healing_keeps_the_text_as_typed_in_every_row(prompt):
+    tokenizer = train_bpe(stories(50) + ["if x:\n    the\n        return 1\n"] * 30, 330)
+    model = randomised(build_model({"n_embd": 32, "n_layer": 1, "vocab_size": tokenizer.vocab_size}))
+    generator = Generator(model, tokenizer, Sampling(temperature=5, top_k=0), rows=20)
+    generator.ingest(prompt)
+    texts = ["".join(row) for row in zip(*generator.stream(1), strict=True)]
+    assert [tokenizer.decode(row) for row in generator.state()["tokens"].tolist()] == [prompt + text for text in texts]
+    assert len(set(texts)) > 1
+
+
+def test_a_prompt_can_mean_special_tokens(trained):
+    model, tokenizer = load_model(str(trained))
+    generator = Generator(model, tokenizer)
+    generator.ingest("<s>A fox</s>", special_tokens=True)
+    assert generator.state()["tokens"].tolist() == [[1, *tokenizer.encode("A fox"), 2]]
+    assert "add --special_tokens" in run("sample.py", ckpt=trained, start="<s>A", max_new_tokens=1).err
+    meant = run("sample.py", "--special_tokens", ckpt=trained, start="<s>A", max_new_tokens=30).out
+    assert meant == "<s>" + run("sample.py", ckpt=trained, start="A", max_new_tokens=30).out
+
+
+def test_nanogpts_flags_name_the_model(trained):
+    ours = run("sample.py", ckpt=trained, max_new_tokens=9).out
+    assert run("sample.py", out_dir=trained, init_from="resume", max_new_tokens=9).out == ours
+    Process("sample.py", init_from="out/mine").is_refused("--ckpt=out/mine")
+    Process("sample.py", init_from="gpt2-xl", ckpt=trained).is_refused("openai-community/gpt2-xl", str(trained))
+
+
+def test_a_terminal_gets_no_escape_sequences_and_a_pipe_gets_them_all(trained, tmp_path):
+    pty = pytest.importorskip("pty")
+    saved = torch.load(trained / "best.pt", weights_only=True)
+    escape = load_model(str(trained))[1].pieces.index(b"\x1b")
+    saved["model"]["embedding.weight"][:, 0] = 100  # every final state is now the first axis,
+    saved["model"]["embedding.weight"][escape, 0] = 200  # along which this token lies furthest
+    saved.pop("probe", None)
+    torch.save(saved, tmp_path / "escapes.pt")
+    settings = [f"--ckpt={tmp_path / 'escapes.pt'}", "--max_new_tokens=3", "--num_samples=2"]
+    assert run("sample.py", *settings).out.count("\x1b") == 6
+    screen, terminal = pty.openpty()
+    subprocess.run([sys.executable, ROOT / "sample.py", *settings], stdout=terminal, check=True)
+    shown = os.read(screen, 4096)
+    os.close(screen), os.close(terminal)
+    assert b"\x1b" not in shown and shown.count(rb"\x1b") == 6
+
+
+def test_a_long_prompt_is_not_copied_for_each_sample(trained):
+    generator = Generator(*load_model(str(trained)), rows=512)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        generator.ingest("The wren found a red ball. " * 4000)
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 10**6

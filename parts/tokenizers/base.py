@@ -104,8 +104,9 @@ class Decoder:
         self.tokenizer, self.starts_document = tokenizer, starts_document
         self.pending = b""
 
-    def push(self, token: int) -> str:
-        piece = self.tokenizer.pieces[token]
+    def push(self, token: int, skip: int = 0) -> str:
+        """The text that `token` adds, without its first `skip` bytes."""
+        piece = self.tokenizer.pieces[token][skip:]
         if self.starts_document and self.tokenizer.dummy_prefix:
             piece = piece.removeprefix(b" ")
         self.starts_document = token == self.tokenizer.boundary_id
