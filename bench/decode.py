@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Literal
 
 import torch
@@ -29,6 +30,7 @@ class Settings:
     rounds: Count = 5  # the contestants take turns, and the median counts
     device: str = "cpu"  # or cuda
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"  # of the matmuls
+    brief: bool = False  # leave out int8, and compiling except on CUDA
 
 
 def main() -> None:
@@ -39,8 +41,6 @@ def main() -> None:
     characters = ["", *map(chr, range(32, 32031))]  # speed depends on no text or weights
     tokenizer = Characters(json.dumps(characters).encode())
     plain = Transformer(config).to(device).eval()
-    theirs = build_model(config, "llama").to(device, dtype).eval()
-    start = torch.ones(1, 1, dtype=torch.long, device=device)
     weights = torch.cat([weight.detach().flatten() for weight in plain.parameters()])
 
     def ours(int8: bool = False, compile: bool = False) -> Callable[[], object]:
@@ -56,15 +56,20 @@ def main() -> None:
 
         return decode
 
-    exactly = {"min_new_tokens": cfg.tokens, "max_new_tokens": cfg.tokens}
-    contestants = {
-        "transformers": lambda: theirs.generate(start, do_sample=False, **exactly),
-        "wrenlm": ours(),
-        "wrenlm, compiled": ours(compile=True),
-        "wrenlm, int8": ours(int8=True),
-        "wrenlm, int8, compiled": ours(int8=True, compile=True),
-        "only reading the fp32 weights": lambda: [weights.sum().item() for _ in range(cfg.tokens)],
-    }
+    def theirs() -> Callable[[], object]:
+        model = build_model(config, "llama").to(device, dtype).eval()
+        start = torch.ones(1, 1, dtype=torch.long, device=device)
+        return lambda: model.generate(start, min_new_tokens=cfg.tokens, max_new_tokens=cfg.tokens, do_sample=False)
+
+    contestants = {"transformers": theirs()} if find_spec("transformers") else {}
+    contestants["wrenlm"] = ours()
+    if device.type == "cuda" or not cfg.brief:
+        contestants["wrenlm, compiled"] = ours(compile=True)
+    if not cfg.brief:
+        contestants["wrenlm, int8"] = ours(int8=True)
+        contestants["wrenlm, int8, compiled"] = ours(int8=True, compile=True)
+    contestants["only reading the fp32 weights"] = lambda: [weights.sum().item() for _ in range(cfg.tokens)]
+
     seconds: dict[str, list[float]] = {name: [] for name in contestants}
     for _ in range(cfg.rounds):
         for name, decode in contestants.items():

@@ -31,4 +31,4 @@ class Characters(Tokenizer):
                 f"this character tokenizer has no id for {unknown!r} (U+{ord(unknown):04X}). "
                 "Leave the character out, or prepare the data with --tokenizer=bpe, which takes any text."
             )
-        return ids.astype(np.uint16)
+        return ids

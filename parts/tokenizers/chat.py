@@ -58,14 +58,14 @@ def simple_template(tokenizer: Tokenizer) -> str | None:
 
 def encode_prompt(tokenizer: Tokenizer, messages: Sequence[Message]) -> np.ndarray:
     """The ids that ask for the next reply. The template has put in any boundary that the model expects."""
-    text = _render(tokenizer, _escaped(tokenizer, messages), ask_for_reply=True)
+    text = render(tokenizer, _escaped(tokenizer, messages), ask_for_reply=True)
     return tokenizer.encode(text, special_tokens=True)
 
 
 def encode_conversation(tokenizer: Tokenizer, messages: Sequence[Message]) -> tuple[np.ndarray, np.ndarray]:
     """The ids, and for each whether it is scored: those of the replies, each with the token that ends its turn."""
     messages = _escaped(tokenizer, messages)
-    text = _render(tokenizer, messages)
+    text = render(tokenizer, messages)
     replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     starts = [_reply_start(tokenizer, messages, index, text) for index in replies]
     end_of_turn = reply_end_ids(tokenizer)[0]
@@ -94,7 +94,7 @@ def encode_conversation(tokenizer: Tokenizer, messages: Sequence[Message]) -> tu
 def reply_end_ids(tokenizer: Tokenizer) -> list[int]:
     """The ids at which a reply is over. The first is the one that the template puts after it."""
     exchange = [Message(role="user", content="?"), Message(role="assistant", content=_PLACEHOLDER)]
-    after_reply = special.split(tokenizer, _render(tokenizer, exchange).partition(_PLACEHOLDER)[2])
+    after_reply = special.split(tokenizer, render(tokenizer, exchange).partition(_PLACEHOLDER)[2])
     if len(after_reply) == 1:
         raise UserError("this model's chat template ends a reply with no special token. Choose another model.")
     ends = [tokenizer.special_ids[after_reply[1]], *tokenizer.end_ids, tokenizer.boundary_id]
@@ -113,12 +113,12 @@ def _escaped(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[Message]
 def _reply_start(tokenizer: Tokenizer, messages: Sequence[Message], index: int, text: str) -> int:
     """Where in `text`, the whole conversation, the model takes over to write message `index`."""
     if index > 0:
-        prompt = _render(tokenizer, messages[:index], ask_for_reply=True)
+        prompt = render(tokenizer, messages[:index], ask_for_reply=True)
         if text.startswith(prompt):
             return len(prompt)
     # Some templates write a turn in another way once later turns follow it.
     marked = [*messages[:index], Message(role="assistant", content=_PLACEHOLDER), *messages[index + 1 :]]
-    before, found, _ = _render(tokenizer, marked).partition(_PLACEHOLDER)
+    before, found, _ = render(tokenizer, marked).partition(_PLACEHOLDER)
     if not found or not text.startswith(before):
         raise UserError(f"the chat template leaves no way to tell where turn {index + 1}, a reply, begins.")
     return len(before)
@@ -135,7 +135,7 @@ def _encode_in_two(tokenizer: Tokenizer, text: str, cut: int, after_special: boo
     return before, whole[len(before) :]
 
 
-def _render(tokenizer: Tokenizer, messages: Sequence[Message], ask_for_reply: bool = False) -> str:
+def render(tokenizer: Tokenizer, messages: Sequence[Message], ask_for_reply: bool = False) -> str:
     names = _names(tokenizer)
     roles = {"bos_token": tokenizer.start_id, "eos_token": tokenizer.end_id, "pad_token": tokenizer.pad_id}
     tokens = {role: names[index] for role, index in roles.items() if index in names}
