@@ -63,7 +63,7 @@ def _open_split(name: str, split: str, tokenizer: Tokenizer) -> list[tuple[Token
 
 def main() -> None:
     cfg = configure(Settings)
-    world = World(devices.choose_device(cfg.device), join=False)
+    world = World(devices.choose_device(cfg.device))
     saved = open_checkpoint(cfg.ckpt)
     model, tokenizer = (
         build_model(saved["settings"], saved["model"]).to(world.device),

@@ -219,10 +219,20 @@ def _mask(queries: Tensor, keys: Tensor, window: int, dtype: torch.dtype) -> Ten
 
 def _flex_window(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
     """One fused kernel, which skips the blocks outside the window."""
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention  # slow to import
+    from torch.nn.attention.flex_attention import BlockMask, flex_attention  # slow to import
 
+    # By blocks of 128. create_block_mask would try all T x T pairs, and cannot be traced under checkpointing.
     length = q.size(2)
-    blocks = create_block_mask(lambda row, head, i, j: _can_see(i, j, window), None, None, length, length, q.device)
+    block = torch.arange(math.ceil(length / 128), dtype=torch.int32, device=q.device)
+    reach = math.ceil((window - 1) / 128)  # earlier blocks that a block of queries can see
+    counts = block.clamp(max=reach) + 1
+    seen = ((block - counts + 1)[:, None] + block) % len(block)  # the first `counts` of each row are used
+    blocks = BlockMask.from_kv_blocks(
+        counts[None, None],
+        seen[None, None],
+        mask_mod=lambda row, head, i, j: _can_see(i, j, window),
+        seq_lengths=(length, length),
+    )
     return flex_attention(q, k, v, block_mask=blocks)
 
 

@@ -4,37 +4,43 @@ python train.py --dataset=mine --out_dir=out/mine
 torchrun --nproc_per_node=8 train.py config/42M.py
 """
 
+import itertools
 import math
 import time
 from collections import defaultdict
-from contextlib import closing, nullcontext
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, field
+from typing import Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.amp import GradScaler
-from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
-from model import AUTO, IGNORE, Amount, Count, ModelConfig, Transformer
+from model import AUTO, IGNORE, Amount, Count, Free, ModelConfig, Score, Shape, Transformer
 from parts import devices
-from parts.assembly import build_model
+from parts.assembly import model_settings
+from parts.checkpoint_file import Checkpoint
 from parts.data.batches import Batch
-from parts.errors import UserError, note, run_script
-from parts.processes import World, first_to_fail
-from parts.training.evaluation import evaluate, is_healthy
-from parts.training.log import Log
-from parts.training.recompute import recompute_cheap_activations
-from parts.training.run import Run
+from parts.data.opening import open_data
+from parts.errors import run_script
+from parts.processes import World
+from parts.training import checks, setup
+from parts.training.command import Once, read_command, resolve, settle, stored_settings
+from parts.training.evaluation import evaluate
+from parts.training.folder import RunFolder
+from parts.training.log import Log, describe_run
+from parts.training.progress import StopRequest
+from parts.training.start import find_start, restore, starting_progress, take_folder
 
 
 @dataclass
-class Settings(ModelConfig):  # the model's own settings are at the top of model.py
-    variants: list | str = ""  # ideas from variants/ to switch on, separated by commas
+class Settings(ModelConfig):  # the model's own settings, and what Shape and Free mean, are at the top of model.py
+    variants: Shape[list | str] = ""  # ideas from variants/ to switch on, separated by commas
     # Data
     dataset: dict | str = "stdlib"  # a name under data/, a path or hf:OWNER/NAME; or several, mapped to weights
     curriculum: list = field(default_factory=list)  # stages, each (end as a fraction of the run, {source: weight})
-    tokenizer: str = ""  # only for hf: streams: a .model file, a dataset, a run or a Hugging Face name
+    tokenizer: Free[str] = ""  # for streams and others' token files: a .model file, dataset, run or Hugging Face name
     text_field: str = ""  # only for hf: streams: the field that holds the text; found if not given
     stride: Count = 0  # tokens between the starts of training windows; 0 is block_size, less overlaps them
     batch_size: Count = 16  # rows in one forward pass
@@ -58,39 +64,44 @@ class Settings(ModelConfig):  # the model's own settings are at the top of model
     muon_lr: Amount = AUTO  # Muon's peak rate for the hidden matrices; follows learning_rate (ten times it)
     muon_momentum: Amount = 0.95  # Muon's memory of the gradient
     grad_clip: Amount = 1.0  # the largest global gradient norm; 0 does not clip
-    max_skipped: Count = 10  # give up after this many non-finite steps in a row
+    max_skipped: Free[Count] = 10  # give up after this many non-finite steps in a row
     # Evaluation and logging
-    eval_interval: Count = 250  # steps between evaluations, each followed by a save; 0 is at the end only
-    eval_iters: Count = 20  # batches of each split in an evaluation; 0 is the whole validation split
-    patience: Count = 0  # stop after this many evaluations without a new best; 0 never does
-    log_interval: Count = 10  # steps between lines of the log
-    sample_tokens: Count = 0  # print a sample of this length at each evaluation
-    tensorboard_log: bool = False  # also log to out_dir/tensorboard
-    wandb_log: bool = False  # also log to Weights & Biases
-    wandb_project: str = "wrenlm"  # its project
-    wandb_run_name: str = ""  # its name for the run; out_dir's by default
-    # Starting, saving and stopping
-    out_dir: str = "out/stdlib"  # where checkpoints and metrics go
-    init_from: str = "scratch"  # or a model to fine-tune: a run, a .pt file, or a Hugging Face name or folder
-    resume: bool = False  # continue although settings changed; those not given come from the checkpoint
-    overwrite: bool = False  # discard the run in out_dir
-    save_interval: Count = 0  # steps between further saves of latest.pt
-    keep_last: Count = 0  # also keep this many of the latest saves, as recent_STEP.pt
-    snapshot_interval: Count = 0  # steps between saves that are kept for good, as snapshot_STEP.pt
-    stop_after: Count = 0  # save and leave at this step, with the schedule unchanged
-    max_minutes: Amount = 0.0  # save and leave after this long
-    dry_run: bool = False  # time a few steps, project the run's duration, and write nothing
+    eval_interval: Free[Count] = 250  # steps between evaluations, each followed by a save; 0 is at the end only
+    eval_iters: Free[Count] = 20  # batches of each split in an evaluation; 0 is the whole validation split
+    patience: Free[Count] = 0  # stop after this many evaluations without a new best; 0 never does
+    log_interval: Free[Count] = 10  # steps between lines of the log
+    sample_tokens: Free[Count] = 0  # print a sample of this length at each evaluation
+    tensorboard_log: Free[bool] = False  # also log to out_dir/tensorboard
+    wandb_log: Free[bool] = False  # also log to Weights & Biases
+    wandb_project: Free[str] = "wrenlm"  # its project
+    wandb_run_name: Free[str] = ""  # its name for the run; out_dir's by default
+    # Starting, saving and stopping. A setting marked Once belongs to one command, and is never stored.
+    out_dir: Free[str] = "out/stdlib"  # where checkpoints and metrics go
+    init_from: Shape[str] = "scratch"  # or a model to fine-tune: a run, a .pt file, or a Hugging Face name or folder
+    resume: Once[bool] = False  # continue although settings changed; those not given come from the checkpoint
+    resume_from: Once[str] = ""  # go back to this checkpoint of a run; with another out_dir, branch from it
+    overwrite: Once[bool] = False  # replace the run in out_dir, once the new one has saved
+    save_interval: Free[Count] = 0  # steps between further saves of latest.pt
+    keep_last: Free[Count] = 0  # also keep this many of the latest saves, as recent_STEP.pt
+    snapshot_interval: Free[Count] = 0  # steps between saves that are kept for good, as snapshot_STEP.pt
+    stop_after: Once[Count] = 0  # save and leave at this step, with the schedule unchanged
+    max_minutes: Once[Amount] = 0.0  # save and leave after this long
+    dry_run: Once[bool] = False  # give the memory needed, time a few steps, and write nothing
     # Hardware
-    device: str = "auto"  # cpu, mps, cuda or cuda:N
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of the matmuls; weights stay float32
-    compile: bool | Literal["auto"] = "auto"  # torch.compile; auto if the run is long enough to repay it
+    device: Free[str] = "auto"  # cpu, mps, cuda or cuda:N
+    dtype: Free[Literal["auto", "float32", "bfloat16", "float16"]] = "auto"  # of the matmuls; weights stay float32
+    compile: Free[bool | Literal["auto"]] = "auto"  # torch.compile; auto if the run is long enough to repay it
+    merge_passes: Free[bool] = True  # on a GPU, make one pass of several where they fit and the update is the same
+    fsdp: Free[bool] = False  # shard weights, gradients and optimizer state over the processes
+    fsdp_group: Free[Count] = 0  # processes that share one copy, such as a machine's 8; 0 is all
+    timeout_minutes: Free[Amount] = 30.0  # how long processes wait for one that hangs
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.min_lr = self.learning_rate / 10 if self.min_lr is AUTO else self.min_lr
         self.lr_decay_iters = self.max_iters if self.lr_decay_iters is AUTO else self.lr_decay_iters
         self.muon_lr = self.learning_rate * 10 if self.muon_lr is AUTO else self.muon_lr
-        for name in ("batch_size", "gradient_accumulation_steps", "learning_rate", "max_skipped"):
+        for name in ("batch_size", "gradient_accumulation_steps", "learning_rate", "max_skipped", "timeout_minutes"):
             if getattr(self, name) <= 0:
                 raise ValueError(f"{name} must be above 0")
         if max(self.beta1, self.beta2, self.muon_momentum) >= 1 or self.decay_fraction > 1:
@@ -109,10 +120,11 @@ def learning_rate_at(step: int, cfg: Settings) -> float:
     return cfg.min_lr + height * (cfg.learning_rate - cfg.min_lr)
 
 
-def _build_optimizer(model: Transformer, cfg: Settings) -> Any:
+def _build_optimizer(model: Transformer, cfg: Settings) -> Optimizer:
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
     groups = [
-        {"params": [p for p in model.parameters() if p.dim() >= 2], "weight_decay": cfg.weight_decay},
-        {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0.0},
+        {"params": [weight for weight in trained if weight.dim() >= 2], "weight_decay": cfg.weight_decay},
+        {"params": [weight for weight in trained if weight.dim() < 2], "weight_decay": 0.0},
     ]
     if cfg.optimizer == "adamw" and not cfg.optimizer_args:
         return torch.optim.AdamW(groups, cfg.learning_rate, (cfg.beta1, cfg.beta2), fused=True)
@@ -121,125 +133,158 @@ def _build_optimizer(model: Transformer, cfg: Settings) -> Any:
     return build_other_optimizer(model, groups, cfg)
 
 
-def _accumulate(net: Any, batches: list[Batch], autocast: Any, scaler: GradScaler, world: World) -> dict[str, Any]:
-    """Gradients of the step's mean objective. Returns this process's part of each metric, still on the device."""
+def _accumulate(
+    net: nn.Module, batches: list[Batch], score: Score | None, dtype: torch.dtype, scaler: GradScaler, world: World
+) -> dict[str, Tensor]:
+    """The gradients of the step's mean objective. Returns this process's part of each metric, still on the device."""
     counts = torch.stack([(batch.targets != IGNORE).sum() for batch in batches])
     shares = counts / world.sum(counts.sum()).clamp(min=1)  # of the step's tokens, over all processes
-    parts: dict[str, Any] = defaultdict(float)
+    parts: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=world.device))
     for batch, share in zip(batches, shares, strict=True):
-        # Gradients cross between processes once a step, with the last micro-batch.
-        with net.no_sync() if world.size > 1 and batch is not batches[-1] else nullcontext():
-            with autocast:
-                output = net(*batch)
-            scaler.scale(output.objective * share * world.size).backward()  # DDP divides by world.size
+        is_last = batch is batches[-1]  # gradients cross between processes once a step, with the last pass
+        with nullcontext() if is_last else world.keeping_gradients_local(net):
+            with devices.autocast(world.device, dtype):
+                output = net(*batch, score=score)
+            if is_last:
+                world.advance()
+            scaler.scale(output.objective * share * world.size).backward()  # processes average their gradients
         for name, value in {"loss": output.loss, "accuracy": output.accuracy, **output.terms}.items():
             parts[name] += value.detach() * share
     return parts | {"tokens": counts.sum()}
 
 
-def _update(net: Any, batches: list[Batch], optimizer: Any, autocast: Any, scaler: GradScaler, run: Run) -> dict:
-    """One step of training, and its metrics."""
-    cfg, world, step = run.cfg, run.world, run.progress.step
-    lr = learning_rate_at(step, cfg)
-    for group in optimizer.param_groups:
-        group["lr"] = lr * group.get("lr_scale", 1.0)
-    while True:
-        devices.seed_dropout(world.device, cfg.seed, step, world.rank)
-        net.zero_grad()
-        parts = _accumulate(net, batches, autocast, scaler, world)
-        scaler.unscale_(optimizer)
-        norm = nn.utils.clip_grad_norm_(net.parameters(), cfg.grad_clip or math.inf)
-        # The step's one wait for the device. Every rank reads the same sums, so all skip, and all stop, together.
-        sums = world.read_sums(parts | {"grad_norm": norm / world.size, "stop": bool(run.stop_request)})
-        finite = math.isfinite(sums["loss"] + sums["grad_norm"])
-        if finite:
-            optimizer.step()
-        scaler.update()
-        # If only fp16's gradients overflowed, the scaler has just lowered its scale: try the same batches again.
-        if finite or not math.isfinite(sums["loss"]) or scaler.get_scale() <= 1:
-            return sums | {"lr": lr, "finite": finite}
-
-
-def _distribute_and_compile(model: Transformer, autocast: Any, run: Run) -> nn.Module:
-    cfg, world, data = run.cfg, run.world, run.data
-    net: Any = model
-    if world.size > 1:
-        net = DistributedDataParallel(model, gradient_as_bucket_view=True)
-        net.broadcast_buffers = False  # they are constants
-        # DDP regroups gradients after its first pass. With that pass behind it, a resumed run rounds as any other.
-        _accumulate(net, [data.example(1)], autocast, GradScaler(enabled=False), world)
-    flops = devices.flops_per_token(model, cfg) * data.rows_per_step * cfg.block_size * cfg.max_iters / world.size
-    wanted = devices.worth_compiling(world.device, flops) if cfg.compile == "auto" else cfg.compile
-    note(f"compile: {'on' if wanted else 'off'}")
-    if wanted:
-        # torch.compile fails at its first call, not when it wraps, so make that call now, with each shape of batch.
-        with devices.compiler_fallback(insist=cfg.compile is True), net.no_sync() if world.size > 1 else nullcontext():
-            compiled: Any = torch.compile(net, dynamic=False)
-            for rows in data.micro_batch_sizes():
-                with autocast:
-                    output = compiled(*data.example(rows))
-                output.objective.backward()
-            return compiled
-    if world.device.type == "cpu" and cfg.n_embd >= 256 and not cfg.activation_checkpointing:
-        recompute_cheap_activations(model.blocks)  # as the compiler would; in a narrow model it is not worth the time
-    return net
+def _update(
+    parts: dict[str, Tensor], optimizer: Optimizer, scaler: GradScaler, cfg: Settings, world: World
+) -> dict[str, float]:
+    """Clip the gradients and step, unless they or the loss are not finite. Returns `parts`, summed over processes."""
+    scaler.unscale_(optimizer)
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    norm = world.whole(nn.utils.clip_grad_norm_(weights, cfg.grad_clip or math.inf))
+    sums = world.sum_each(parts | {"grad_norm": norm / world.size})
+    sums["finite"] = (sums["loss"] + sums["grad_norm"]).isfinite().float()  # the same in every process
+    read = devices.read_later(sums)
+    if cfg.optimizer in ("adamw", "muon") and not cfg.optimizer_args:
+        optimizer.found_inf = 1 - sums["finite"]  # type: ignore[attr-defined]  # they skip without asking the host
+        optimizer.step()
+    elif read()["finite"]:
+        optimizer.step()
+    scaler.update()
+    return read()  # the step's one wait, while the device is still busy with the optimizer
 
 
 def main() -> None:
-    run = Run(Settings)  # the command line, resolved against whatever out_dir already holds
-    cfg: Settings = run.cfg
-    world, data, progress = run.world, run.data, run.progress
-    if run.has_nothing_to_do():
+    # Settings, processes, and where we start from: nothing, the run in out_dir, or a model to fine-tune.
+    given, asked = read_command(Settings)
+    world = setup.join(devices.choose_device(asked.device), asked.timeout_minutes)
+    folder = RunFolder(asked.out_dir, world)
+    start = find_start(asked, folder)
+
+    # Data. The vocabulary's size, and perhaps the number of steps, follow from it.
+    data = open_data(resolve(Settings, given, start), world, start.resumed)
+    cfg, followed = settle(Settings, given, start, data)
+    settings, progress = stored_settings(cfg), starting_progress(start, cfg, data, folder)
+    if progress is None:  # the run is over already
         return world.leave()
 
+    # Model and optimizer.
     torch.manual_seed(cfg.seed)
-    model = build_model(run.settings, run.starting_weights).to(world.device)
-    optimizer = _build_optimizer(model, cfg)
     dtype = devices.choose_dtype(cfg.dtype, world.device)
-    autocast = devices.autocast(world.device, dtype)
+    setup.fit_memory(settings, data, dtype, cfg.dry_run)
+    model = setup.place_model(settings, start.origin, world)
+    optimizer = _build_optimizer(model, cfg)
     scaler = GradScaler(world.device.type, enabled=dtype == torch.float16)  # keeps small fp16 gradients from vanishing
-    run.describe(model, dtype)
-    if not is_healthy(model, data, autocast):
-        raise UserError("the model's loss or gradients are not finite before any training. Try --dtype=float32.")
-    net = _distribute_and_compile(model, autocast, run)
-    run.begin(optimizer, scaler)
-    steps = data.steps(progress.step)
+    describe_run(model, data, dtype, settings)
+    checks.check_before_training(model, data, dtype)
+
+    # Distribute and compile, and then put back what a resumed run had.
+    net, score = setup.distribute_and_compile(model, data, dtype, scaler, cfg.compile, cfg.fsdp)
+    restore(start, model, optimizer, scaler, settings, progress, folder, learning_rate_at(progress.step, cfg))
+    first, stop = progress.step, StopRequest(cfg.max_minutes)
+    batches_by_step = data.steps(first, math.inf if cfg.dry_run else cfg.max_iters, stop.fail)
+
+    def train_step(step: int) -> dict[str, float]:
+        lr, batches = learning_rate_at(step, cfg), next(batches_by_step)
+        for group in optimizer.param_groups:
+            group["lr"] = lr * group.get("lr_scale", 1.0)
+        while True:
+            devices.seed_dropout(world.device, cfg.seed, step, world.rank)
+            net.zero_grad()
+            parts = _accumulate(net, batches, score, dtype, scaler, world)
+            parts["stop"] = torch.full((), float(bool(stop) or folder.save_failed), device=world.device)
+            metrics = _update(parts, optimizer, scaler, cfg, world)
+            if metrics["finite"] or not devices.can_retry_at_lower_scale(scaler, metrics["loss"]):
+                return metrics | {"lr": lr}
+
+    def checkpoint() -> Checkpoint:
+        return {
+            "step": progress.step,
+            "model": model.state_dict(),
+            "settings": settings,
+            "model_settings": model_settings(cfg.variants),  # code that lacks one of these refuses the file
+            "probe": model.probe(),  # and code that computes something else says so
+            "tokenizer": data.tokenizer.state(),
+            "source": start.source,
+            # The rest is for resuming.
+            "optimizer": optimizer.state_dict()["state"],
+            "scaler": scaler.state_dict(),
+            "progress": asdict(progress),
+            "data": data.state(progress.step),
+            "followed": followed,
+        }
+
     if cfg.dry_run:
         from parts.training.dry_run import project_run
 
-        return project_run(run, lambda: _update(net, next(steps), optimizer, autocast, scaler, run))
+        return project_run(lambda: train_step(first), cfg.max_iters - first, data)
 
-    stopping = False
-    with closing(Log(run, model, dtype)) as log:
-        while True:
-            # First what is due at this step. Coming first, it also redoes an evaluation that a signal cut short.
+    take_folder(start, folder, settings)  # nothing is written before this
+    with folder, Log(settings, folder, progress, model, data, dtype) as log:
+        for step in itertools.count(first):
+            # Train. The step that we start from is done, though a signal may have cut its evaluation short.
+            stopping = False
+            if step > first:
+                began = time.perf_counter()
+                metrics = train_step(step - 1)
+                stopping = metrics.pop("stop") > 0
+                progress.count_step(int(metrics["tokens"]), bool(metrics.pop("finite")))
+                progress.record = log.step(metrics, time.perf_counter() - began)
+            if step == first + 1:
+                checks.warn_of_untrained_weights(model)
+
+            # Evaluate.
             scores = {}
-            if run.evaluation_due:
-                with autocast:
-                    scores = evaluate(model, data, progress.eval_rows, run.stop_request)
+            if progress.evaluation_is_due(cfg):
+                with devices.autocast(world.device, dtype):
+                    scores = evaluate(model, data, progress.eval_rows, stop)
                 progress.record |= scores
                 stopping |= not scores
-            if run.every(cfg.log_interval) or "val_loss" in progress.record or progress.skipped_in_a_row:
+
+            # Log.
+            if progress.every(cfg.log_interval) or "val_loss" in progress.record or progress.skipped_in_a_row:
                 log.write(progress.record)
             if progress.skipped_in_a_row >= cfg.max_skipped:
-                raise run.divergence()
-            stopping |= run.finished or 0 < cfg.stop_after <= progress.step
-            if scores or stopping or run.save_due:
-                if is_healthy(model, data, autocast):  # broken weights never replace a checkpoint
-                    run.save(model, optimizer, scaler, scores.get("val_loss"))
-                elif stopping:
-                    raise run.divergence()
-            if stopping or run.finished:
-                break
+                raise checks.divergence(step, folder)
 
-            began = time.perf_counter()
-            metrics = _update(net, next(steps), optimizer, autocast, scaler, run)
-            stopping = metrics.pop("stop") > 0
-            progress.count_step(int(metrics["tokens"]), metrics.pop("finite"), run.seconds)
-            progress.record = log.step(metrics, time.perf_counter() - began)
-        log.conclude()
-    world.leave()
+            # Save. Broken weights never replace a checkpoint.
+            stopping |= progress.is_finished(cfg) or 0 < cfg.stop_after <= step
+            is_snapshot = progress.every(cfg.snapshot_interval)
+            scheduled = (is_snapshot or progress.every(cfg.save_interval)) if step > first else start.save_is_owed
+            if scores or stopping or scheduled:
+                if checks.is_healthy(model, data, dtype):
+                    progress.count_save(scores.get("val_loss"), log.seconds)
+                    folder.save(checkpoint(), progress.best_step == step, is_snapshot, cfg.keep_last)
+                elif stopping:
+                    raise checks.divergence(step, folder)
+
+            # Stop.
+            if stopping or progress.is_finished(cfg):
+                break
+        finished = progress.is_finished(cfg) and not progress.evaluation_is_due(cfg)
+        folder.close(finished)
+        log.conclude(finished, [key for key in ("overwrite", "resume_from", "stop_after") if getattr(cfg, key)])
+        world.leave()
+        stop.raise_error()
 
 
 if __name__ == "__main__":
-    run_script(main, first_to_fail)
+    run_script(main, setup.first_to_fail)

@@ -89,7 +89,7 @@ def main() -> None:
         )
         for name in ["42M", "110M"] if on_gpu else ["42M"]:
             shape = train.Settings(vocab_size=vocab_size, **SHAPES[name])  # type: ignore[arg-type]
-            flops = devices.flops_per_token(Transformer(shape), shape)
+            flops = devices.flops_per_token(Transformer(shape))
             common = {"dataset": dataset, "device": cfg.device, "batch_size": 32 if on_gpu else 8, **SHAPES[name]}
             common["max_iters"] = cfg.steps or (50 if on_gpu else 7)
             modes = [False] if cfg.eager_only else [True] if on_gpu else [False, True]

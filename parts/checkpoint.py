@@ -24,6 +24,10 @@ def open_checkpoint(name: str) -> Checkpoint:
     path = Path(name).expanduser()
     if checkpoints_at(path):
         saved = read_file_or_run(path)
+        if "shards" in saved:
+            from parts.sharding import gather_tensors
+
+            gather_tensors(saved, ("model",))
         steps = saved["settings"].get("max_iters")
         unfinished = "; that run is unfinished" if is_unfinished(saved) else ""
         note(f"loaded {saved['file']}, from step {saved['step']:,}{f' of {steps:,}' if steps else ''}{unfinished}")

@@ -1,7 +1,9 @@
 """Reading a checkpoint's file: onto the CPU, checked for damage, and without running any code in it."""
 
 import errno
+import re
 import zipfile
+import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,35 +14,54 @@ from parts.errors import UserError, note
 
 FORMAT = 2  # the newest that this code reads
 Checkpoint = dict[str, Any]  # train.py's `checkpoint` shows its keys; reading adds "file"
+CHECKPOINT_NAME = re.compile(r"(latest|best|recent_\d{8,}|snapshot_\d{8,})\.pt")
+STAGING = ".replacement"  # the folder within a run where its replacement grows
 
 
 class DamagedCheckpoint(UserError):
     pass
 
 
-def read_checkpoint(path: Path, peek: bool = False) -> Checkpoint:
-    """With `peek`, the tensors are neither read nor checked."""
-    saved = _load(path, peek)
+def read_checkpoint(path: Path, peek: bool = False, mapped: bool = False) -> Checkpoint:
+    """With `peek`, the tensors are neither read nor checked. `mapped` ones are checked, and read only when used."""
+    saved = _load(path, not peek, peek or mapped)
     if isinstance(saved, dict) and isinstance(saved.get("format"), int):
         if saved["format"] > FORMAT:
             raise UserError(f"{path} has format {saved['format']}, newer than this code's {FORMAT}. Update wrenlm.")
         if saved.keys() >= {"step", "model", "settings", "tokenizer"}:
+            for name, expected in {} if peek else saved.get("checksums", {}).items():  # of a sharded checkpoint
+                if not (shard := path.parent / saved["shards"] / name).is_file() or checksum(shard) != expected:
+                    raise DamagedCheckpoint(f"{path} needs {shard}, which is damaged or missing")
             return saved | {"file": path}
     raise DamagedCheckpoint(f"{path} is damaged, or is not a wrenlm checkpoint")
 
 
-def _load(path: Path, peek: bool) -> object:
+def checksum(path: Path) -> int:
+    total = 0
+    with open(path, "rb") as file:
+        while block := file.read(2**22):
+            total = zlib.crc32(block, total)
+    return total
+
+
+def _load(path: Path, checked: bool, mapped: bool) -> object:
     """None if the file is damaged."""
     with open(path, "rb") as file:  # a file that may not be read is not thereby damaged
         try:
-            if not peek and zipfile.ZipFile(file).testzip():  # torch.load ignores the checksums
+            if checked and zipfile.ZipFile(file).testzip():  # torch.load ignores the checksums
                 return None
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=peek)
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
         except Exception as error:
             is_the_disks_fault = isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE)
             if is_the_disks_fault or isinstance(error, MemoryError) or "allocate memory" in str(error):
                 raise
-            return _load(path, peek=False) if peek else None  # some file systems cannot map files
+            return _load(path, checked, False) if mapped else None  # some file systems cannot map files
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """The files with a checkpoint's name: latest.pt first, and numbered ones newest first."""
+    files = sorted((file for file in folder.glob("*.pt") if CHECKPOINT_NAME.fullmatch(file.name)), reverse=True)
+    return sorted(files, key=lambda file: file.name != "latest.pt")
 
 
 def checkpoints_at(path: Path) -> list[Path]:

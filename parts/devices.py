@@ -1,15 +1,18 @@
 """What `auto` means on this hardware: device, precision and compiling; and the device's limits."""
 
 import ctypes
+import math
 import os
+import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.amp import GradScaler
 
+from model import Transformer
 from parts.errors import UserError, note
 
 # Dense 16-bit TFLOP/s by part of the device's name. The first match counts.
@@ -20,6 +23,8 @@ def choose_device(name: str) -> torch.device:
     if name == "auto":
         has_mps = torch.backends.mps.is_available() and os.environ.get("WORLD_SIZE", "1") == "1"
         name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+        if name == "cpu" and (reason := _why_no_gpu()):
+            note(f"warning: using the CPU.{reason}")
     kind, _, index = name.partition(":")
     if kind not in ("cpu", "cuda", "mps") or not (index or "0").isdigit():
         raise UserError(f"device must be auto, cpu, mps, cuda or cuda:N, not {name!r}.")
@@ -28,10 +33,31 @@ def choose_device(name: str) -> torch.device:
         return torch.device("cpu")
     device = torch.device(kind, int(index or 0) + int(os.environ.get("LOCAL_RANK", 0)))
     if device.index >= (count := getattr(torch, kind).device_count()):
-        raise UserError(f"there is no {device}: torch sees {count} such devices. Use fewer processes, or --device=cpu.")
+        way_out = f"Use fewer processes, or --device=cpu.{_why_no_gpu()}"
+        raise UserError(f"there is no {device}: torch sees {count} such devices. {way_out}")
     if kind == "cuda":
-        torch.set_float32_matmul_precision("high")  # TF32
+        _check_kernels(device)
     return device
+
+
+def _why_no_gpu() -> str:
+    if torch.cuda.is_available() or not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return ""
+    if not torch.version.cuda:
+        return " This machine has NVIDIA's driver, but this torch is a CPU build: install one for CUDA."
+    return f" torch sees no GPU: check that nvidia-smi lists one, with a driver for CUDA {torch.version.cuda} or later."
+
+
+def _check_kernels(device: torch.device) -> None:
+    try:
+        torch.ones(1, device=device).add_(1).item()
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        raise UserError(
+            f"this build of torch has no kernels for the {torch.cuda.get_device_name(device)}, only for "
+            f"{' '.join(torch.cuda.get_arch_list())}. Install one that has; for a V100, a build for CUDA 12.6."
+        ) from None
 
 
 def _reuse_freed_memory() -> None:
@@ -45,7 +71,7 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     else:  # without these instructions bf16 is many times slower than fp32
-        native_bf16 = device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+        native_bf16 = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
     if name == "auto":
         name = "bfloat16" if native_bf16 else "float16" if device.type == "cuda" else "float32"
     elif name == "bfloat16" and not native_bf16:
@@ -63,6 +89,30 @@ def seed_dropout(device: torch.device, *keys: int) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         getattr(torch, device.type).manual_seed(seed)
+
+
+def read_later(scalars: dict[str, Tensor]) -> Callable[[], dict[str, float]]:
+    """Start bringing `scalars` to the host. The result waits for them, and not for work that is queued after this."""
+    values = torch.stack(list(scalars.values()))
+    arrived = torch.cuda.Event() if values.is_cuda else None
+    if arrived:
+        values = values.to("cpu", non_blocking=True)
+        arrived.record()
+
+    def read() -> dict[str, float]:
+        if arrived:
+            arrived.synchronize()
+        return dict(zip(scalars, values.tolist(), strict=True))
+
+    return read
+
+
+def can_retry_at_lower_scale(scaler: GradScaler, loss: float) -> bool:
+    """After a step that was not finite: whether only fp16's gradients overflowed. The scale never stays below 1."""
+    if scaler.get_scale() < 1:
+        scaler.update(1.0)
+        return False
+    return scaler.is_enabled() and math.isfinite(loss)
 
 
 def worth_compiling(device: torch.device, flops_per_process: float) -> bool:
@@ -84,17 +134,19 @@ def compiler_fallback(insist: bool) -> Iterator[None]:
         note(f"{problem}; going on without it")
 
 
-def flops_per_token(model: nn.Module, cfg: Any) -> int:
+def flops_per_token(model: Transformer) -> int:
     """Of a forward and backward pass, if every matrix is used once and attention is counted as dense."""
     weights = sum(layer.weight.numel() for layer in model.modules() if isinstance(layer, nn.Linear))
-    return 6 * weights + 12 * cfg.n_layer * cfg.n_embd * min(cfg.window or cfg.block_size, cfg.block_size)
+    cfg = model.config
+    return 6 * weights + 12 * cfg.n_layer * cfg.n_head * cfg.head_dim * min(
+        cfg.window or cfg.block_size, cfg.block_size
+    )
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" and dtype != torch.float32 else ""
-    return next(
-        (1e12 * peak for part, peak in _PEAK_TFLOPS.items() if f"{part} " in f"{name} ".replace("-", " ")), None
-    )
+    words = f"{name} ".replace("-", " ")
+    return next((1e12 * peak for part, peak in _PEAK_TFLOPS.items() if f"{part} " in words), None)
 
 
 def peak_memory(device: torch.device) -> int | None:

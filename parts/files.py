@@ -1,14 +1,16 @@
 """Writing so that a kill or a full disk loses nothing, and keeping two writers out of one folder."""
 
-import errno
 import os
-import sys
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from parts.errors import UserError
+import filelock
+
+from parts.errors import UserError, note
 
 
 @contextmanager
@@ -16,6 +18,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once it is whole and on the disk."""
     partial = path.with_name(path.name + ".tmp")
     try:
+        partial.unlink(missing_ok=True)  # one that a kill left may be a link to a file in use
         with open(partial, "wb") as file:
             yield file
             file.flush()
@@ -34,23 +37,35 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             partial.unlink()
 
 
-def lock_folder(folder: Path) -> IO[bytes]:
-    """Hold `folder` until the returned file is closed. The system frees the lock of a killed process."""
+def link(source: Path, path: Path) -> None:
+    """Give the file `source` the further name `path`, in one step. Where links are impossible, copy it."""
+    partial = path.with_name(path.name + ".tmp")
+    partial.unlink(missing_ok=True)
+    try:
+        os.link(source, partial)
+        os.replace(partial, path)
+    except OSError:
+        with replacing(path) as file, open(source, "rb") as original:
+            shutil.copyfileobj(original, file)
+    partial.unlink(missing_ok=True)  # it stays if both names were one file already
+
+
+@contextmanager
+def lock_folder(folder: Path) -> Iterator[None]:
+    """Keep other writers out of `folder`. The system frees the lock of a killed process."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        file = open(folder / ".lock", "ab")  # noqa: SIM115
+        tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise UserError(f"cannot write to {folder}: {error.strerror}. Choose another --out_dir.") from None
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
     try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EAGAIN, errno.EACCES):  # other errors come from file systems without locks
-            raise UserError(f"another run is using {folder}. Wait for it, or choose another --out_dir.") from None
-    return file
+        lock.acquire()
+    except filelock.Timeout:
+        raise UserError(f"another run is using {folder}. Wait for it, or choose another --out_dir.") from None
+    except (OSError, NotImplementedError):
+        note(f"warning: the file system of {folder} has no locks, so nothing keeps a second run out of it")
+    try:
+        yield
+    finally:
+        lock.release()

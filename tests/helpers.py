@@ -195,11 +195,13 @@ def seed(device, *keys):
     _now[0] = keys[1]
     _seed(device, *keys)
 
-def forward(self, *batch):
+def forward(self, *batch, **options):
     step, rank, factor, training = _now[0], int(os.environ.get("RANK", 0)), 1.0, self.training
+    if len(batch) < 2:
+        return _forward(self, *batch)
     if step is not None:
         {code}
-    output = _forward(self, *batch)
+    output = _forward(self, *batch, **options)
     return output._replace(objective=output.objective * factor)
 
 devices.seed_dropout, model.Transformer.forward = seed, forward

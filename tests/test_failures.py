@@ -66,7 +66,7 @@ def test_a_second_ctrl_c_leaves_at_once(dataset, tmp_path):
         tmp_path / "run",
         sabotage(tmp_path, "step == 5 and print('stuck', flush=True) or step == 5 and time.sleep(999)"),
     )
-    wait_until(lambda: "stuck" in process.out)
+    wait_until(lambda: "stuck" in process.out and (tmp_path / "run" / "latest.pt").exists())
     process.send(signal.SIGINT)
     wait_until(lambda: "Ctrl-C again" in process.err)
     assert process.send(signal.SIGINT).wait(60).code == 130 and saved(tmp_path / "run")["step"] == 4
@@ -126,7 +126,7 @@ def test_a_diverged_attempt_leaves_the_run_as_it_was(dataset, tmp_path, settings
 
 def test_a_second_run_on_one_folder_is_refused_until_the_first_is_gone(dataset, tmp_path):
     first = start_training(dataset, tmp_path / "run", sabotage(tmp_path, "step == 5 and time.sleep(999)"))
-    wait_until(lambda: len(metrics(tmp_path / "run")) == 5)
+    wait_until(lambda: len(metrics(tmp_path / "run")) == 5 and (tmp_path / "run" / "latest.pt").exists())
     start_training(dataset, tmp_path / "run").is_refused("another run is using")
     start_training(dataset, tmp_path / "run", "--overwrite").is_refused("another run is using")
     first.send(signal.SIGKILL).wait()
@@ -172,7 +172,9 @@ def test_ending_torchrun_saves_the_run(dataset, tmp_path, name):
 def test_two_machines_survive_a_killed_worker(dataset, tmp_path, rendezvous):
     train(dataset, tmp_path / "whole")
     once = f"step == 6 and rank == 1 and not os.path.exists({str(tmp_path / 'died')!r})"
-    fault = sabotage(tmp_path, f"if {once}: os.mkdir({str(tmp_path / 'died')!r}); os.kill(os.getpid(), 9)")
+    fault = sabotage(
+        tmp_path, f"if {once}: os.mkdir({str(tmp_path / 'died')!r}); time.sleep(1); os.kill(os.getpid(), 9)"
+    )
     options = f"--nnodes=2 --nproc_per_node=1 --max-restarts=3 --rdzv-backend={rendezvous}"
     options += f" --rdzv-endpoint=127.0.0.1:{free_port()}"
     # With fixed ranks the second machine gets a folder of its own, to show that it neither needs nor writes one.

@@ -126,8 +126,8 @@ def test_opening_a_checkpoint_runs_no_code(tmp_path):
 
 
 def test_newer_formats_are_refused(dataset, half_done, tmp_path):
-    torch.save(saved(half_done) | {"format": 2}, half_done / "latest.pt")
-    start_training(dataset, half_done).is_refused("format 2", "Update")
+    torch.save(saved(half_done) | {"format": 99}, half_done / "latest.pt")
+    start_training(dataset, half_done).is_refused("format 99", "Update")
     meta = shutil.copytree(dataset, tmp_path / "data") / "meta.json"
-    meta.write_text(json.dumps(json.loads(meta.read_text()) | {"format": 2}))
-    start_training(meta.parent, tmp_path / "new").is_refused("format 2", "Update")
+    meta.write_text(json.dumps(json.loads(meta.read_text()) | {"format": 99}))
+    start_training(meta.parent, tmp_path / "new").is_refused("format 99", "Update")

@@ -8,7 +8,6 @@ from helpers import assert_close_runs, assert_same_run, column, randomised, star
 
 from model import Cache
 from parts.assembly import all_variants, build_model
-from parts.training.recompute import recompute_cheap_activations
 
 # Settings that reach more of a variant's code than its defaults do.
 OPTIONS = {
@@ -88,17 +87,6 @@ def test_every_parameter_gets_a_gradient_and_a_batch_is_overfitted(case, bf16):
         optimizer.step()
         reached |= {name for name, weight in model.named_parameters() if step < 5 and weight.grad.any()}
     assert reached == {name for name, _ in model.named_parameters()} and output.accuracy > 0.95
-
-
-@pytest.mark.parametrize("bf16", [False, True])
-def test_recomputing_cheap_activations_changes_no_gradient(case, bf16):
-    model, inputs, gradients = randomised(small(case)).train(), batch(), []
-    for _ in range(2):
-        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
-            objective = model(*inputs).objective
-        gradients.append(torch.autograd.grad(objective, list(model.parameters())))
-        recompute_cheap_activations(model.blocks)
-    torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
 
 def test_resume_is_exact_and_two_ranks_equal_one(case, domains, tmp_path):

@@ -22,6 +22,7 @@ ORDER = -1  # first, so that other variants replace its parts and not the revers
 @dataclass
 class Settings(ModelConfig):
     positions: Shape[Literal["learned", "sinusoidal"]] = "learned"  # classic: how absolute positions are encoded
+    exact_gelu: Shape[bool] = False  # classic: GELU itself, as in nanoGPT, in place of GPT-2's approximation
 
     def __post_init__(self) -> None:
         self.mlp_hidden = self.mlp_hidden or 4 * self.n_embd
@@ -62,11 +63,12 @@ def _shorten_stored_table(module: Positions, weights: dict[str, Tensor], prefix:
 class GeluMLP(nn.Module):
     def __init__(self, config: Settings) -> None:
         super().__init__()
+        self.approximate = "none" if config.exact_gelu else "tanh"
         self.up = linear(config.n_embd, config.mlp_hidden, config.init_std, bias=True)
         self.out = linear(config.mlp_hidden, config.n_embd, 0.0, bias=True)
 
     def units(self, x: Tensor, ctx: Context) -> Tensor:
-        return F.gelu(self.up(x), approximate="tanh")
+        return F.gelu(self.up(x), approximate=self.approximate)
 
     def forward(self, x: Tensor, ctx: Context) -> Tensor:
         return self.out(self.units(x, ctx))

@@ -4,14 +4,15 @@ import hashlib
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
-from typing import Any, NamedTuple
+from functools import cached_property, lru_cache
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 
+from model import IGNORE
 from parts.data.mixture import Mixture
 from parts.data.shards import Source
 from parts.errors import UserError
@@ -20,6 +21,24 @@ from parts.tokenizers.base import Tokenizer
 
 _BLOCK = 4096  # places of an epoch's order worked out at once
 _STEPS_AHEAD = 4
+
+
+class DataSettings(Protocol):
+    """Those of train.py's settings that say what a batch holds."""
+
+    dataset: dict | str
+    curriculum: list
+    tokenizer: str
+    text_field: str
+    init_from: str
+    block_size: int
+    stride: int
+    batch_size: int
+    gradient_accumulation_steps: int
+    max_iters: int
+    epochs: float
+    eval_iters: int
+    seed: int
 
 
 class Batch(NamedTuple):
@@ -31,6 +50,11 @@ class Batch(NamedTuple):
     def of(cls, windows: np.ndarray, sources: np.ndarray, pin: bool = False) -> "Batch":
         arrays = (windows[:, :-1].clip(min=0), windows[:, 1:].copy(), sources.copy())
         return cls(*(torch.from_numpy(a).pin_memory() if pin else torch.from_numpy(a) for a in arrays))
+
+    @classmethod
+    def without_targets(cls, length: int) -> "Batch":
+        """One row that counts for nothing."""
+        return cls.of(np.full((1, length + 1), IGNORE), np.zeros(1, np.int64))
 
     def to(self, device: torch.device) -> "Batch":
         return Batch(*(tensor.to(device, non_blocking=device.type == "cuda") for tensor in self))
@@ -57,9 +81,11 @@ def _shuffled(size: int, key: str, block: int) -> np.ndarray:
 class Data:
     """The sources of a run, and the batches that one process takes from them."""
 
-    def __init__(self, tokenizer: Tokenizer, sources: list[Source], cfg: Any, world: World) -> None:
+    def __init__(self, tokenizer: Tokenizer, sources: list[Source], cfg: DataSettings, world: World) -> None:
         self.tokenizer, self.sources, self.cfg, self.world = tokenizer, sources, cfg, world
         self.rows_per_step = cfg.batch_size * cfg.gradient_accumulation_steps
+        self.rows_per_pass = cfg.batch_size  # more on a GPU with room to spare
+        self.equal_passes = False  # in all processes, as a sharded model needs
         if self.rows_per_step < world.size:
             raise UserError(
                 f"{world.size} processes cannot share the {self.rows_per_step} rows of a step. "
@@ -68,7 +94,7 @@ class Data:
         self.stride = cfg.stride or cfg.block_size
         self.windows = [max(0, (s.train.targets - cfg.block_size) // self.stride + 1) for s in sources]
         self.total_steps = math.ceil(cfg.epochs * sum(self.windows) / self.rows_per_step) or cfg.max_iters
-        self.mixture = Mixture(sources, self.windows, cfg, self.total_steps)
+        self.mixture = Mixture(sources, self.windows, cfg.dataset, cfg.curriculum, self.rows_per_step, self.total_steps)
         shares = self.mixture.overall_shares()
         if not any(share and source.val.targets for source, share in zip(sources, shares, strict=True)):
             raise UserError("no source with a weight has validation text. Prepare the data again with some.")
@@ -96,26 +122,43 @@ class Data:
         mine = np.arange(self.rows_per_step) % self.world.size == self.world.rank
         drawn = [self.draw(i, before[i], after[i], mine[origins == i]) for i in sorted(set(origins[mine].tolist()))]
         rows = np.concatenate(drawn)
-        size, pin = self.cfg.batch_size, self.world.device.type == "cuda"
-        return [Batch.of(rows[i : i + size], origins[mine][i : i + size], pin) for i in range(0, len(rows), size)]
+        size, pin = self.rows_per_pass, self.world.device.type == "cuda"
+        batches = [Batch.of(rows[i : i + size], origins[mine][i : i + size], pin) for i in range(0, len(rows), size)]
+        if self.equal_passes and len(batches) < math.ceil(self.rows_per_step / self.world.size / size):
+            batches.append(Batch.without_targets(self.cfg.block_size))
+        return batches
 
     def micro_batch_sizes(self) -> set[int]:
         rows = len(range(self.world.rank, self.rows_per_step, self.world.size))
-        return {min(rows, self.cfg.batch_size), rows % self.cfg.batch_size} - {0}
+        return {min(rows, self.rows_per_pass), rows % self.rows_per_pass} - {0}
 
-    def steps(self, first: int) -> Iterator[list[Batch]]:
-        """The micro-batches of each step from `first` on, read ahead by a thread and moved to the device."""
-        with ThreadPoolExecutor(1, initializer=self.world.select_device) as reader:
-            coming = deque(reader.submit(self.micro_batches, first + i) for i in range(_STEPS_AHEAD))
-            for step in itertools.count(first + _STEPS_AHEAD):
-                coming.append(reader.submit(self.micro_batches, step))
-                yield [batch.to(self.world.device) for batch in coming.popleft().result()]
+    def steps(self, first: int, end: float, on_failure: Callable[[Exception], None]) -> Iterator[list[Batch]]:
+        """The micro-batches of each step from `first` to `end`, read ahead by a thread and moved to the device.
+
+        If a step cannot be read, `on_failure` hears of it one step early, while the run can still save and stop.
+        """
+        reader = ThreadPoolExecutor(1, initializer=self.world.select_device)
+        coming = deque(reader.submit(self.micro_batches, first + i) for i in range(_STEPS_AHEAD))
+        try:
+            for step in itertools.count(first):
+                batches = coming.popleft().result()
+                if step + 1 < end and isinstance(error := coming[0].exception(), UserError | OSError):
+                    on_failure(error)
+                coming.append(reader.submit(self.micro_batches, step + _STEPS_AHEAD))
+                yield [batch.to(self.world.device) for batch in batches]
+        finally:
+            reader.shutdown(wait=False, cancel_futures=True)
 
     def example(self, rows: int) -> Batch:
         """A batch for trials, the same each time, which uses up nothing."""
+        return Batch(*(tensor.repeat_interleave(rows, 0) for tensor in self._first_row)).to(self.world.device)
+
+    @cached_property
+    def _first_row(self) -> Batch:
+        """Read once, so that a run whose data has gone can still check its weights and save them."""
         source = int(np.argmax(self.windows))
-        windows = self.sources[source].train.read(np.zeros(rows, np.int64), self.cfg.block_size + 1)
-        return Batch.of(windows, np.full(rows, source)).to(self.world.device)
+        window = self.sources[source].train.read(np.zeros(1, np.int64), self.cfg.block_size + 1)
+        return Batch.of(window, np.full(1, source))
 
     def describe(self) -> list[str]:
         rows = self.mixture.rows_before(self.total_steps)
@@ -124,7 +167,21 @@ class Data:
             for source, count, windows in zip(self.sources, rows, self.windows, strict=True)
         ]
 
-    def state(self, step: int) -> dict[str, Any]:
+    def advice(self) -> list[str]:
+        """On data that is too little for the run."""
+        lines, rows = [], self.mixture.rows_before(self.total_steps)
+        repeats = max(
+            count * self.cfg.block_size / max(1, s.train.targets) for s, count in zip(self.sources, rows, strict=True)
+        )
+        if repeats > 10:
+            lines.append(
+                f"the text is seen {repeats:.0f} times and may be memorised: add text or --dropout, or train less"
+            )
+        if (val_tokens := sum(source.val.targets for source in self.sources)) < 2000:
+            lines.append(f"val_loss rests on {val_tokens:,} tokens and is noisy: prepare with a larger --val_fraction")
+        return lines
+
+    def state(self, step: int) -> dict[str, object]:
         """What a checkpoint needs to tell whether the data is still the same."""
         mix = [self.mixture.ends, [list(map(str, shares)) for shares in self.mixture.shares]]
         return {"sources": [source.fingerprint for source in self.sources], "mix": mix}

@@ -2,7 +2,6 @@
 
 import math
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
@@ -13,11 +12,19 @@ from parts.errors import UserError
 class Mixture:
     """Shares out the rows of a run. How many of the first n rows a source gets is arithmetic, not state."""
 
-    def __init__(self, sources: list[Source], sizes: list[int], cfg: Any, total_steps: int) -> None:
+    def __init__(
+        self,
+        sources: list[Source],
+        sizes: list[int],
+        dataset: dict | str,
+        curriculum: list,
+        rows_per_step: int,
+        total_steps: int,
+    ) -> None:
         self.sources, self.sizes = sources, sizes
-        weights = cfg.dataset if isinstance(cfg.dataset, dict) else {cfg.dataset: 1}
+        weights = dataset if isinstance(dataset, dict) else {dataset: 1}
         try:
-            stages = [(float(end), dict(weights)) for end, weights in cfg.curriculum or [(1, weights)]]
+            stages = [(float(end), dict(weights)) for end, weights in curriculum or [(1, weights)]]
         except (TypeError, ValueError):
             stages = []
         self.ends = [end for end, _ in stages]
@@ -25,9 +32,9 @@ class Mixture:
             raise UserError("curriculum must be a list of (end, {source: weight}), with ends that rise to exactly 1.")
         self.shares = [self._shares(weights) for _, weights in stages]
         self.first_steps = [0, *(round(end * total_steps) for end in self.ends[:-1])]
-        self.rows_per_step = cfg.batch_size * cfg.gradient_accumulation_steps
+        self.rows_per_step = rows_per_step
 
-    def _shares(self, weights: dict[str, Any]) -> list[int]:
+    def _shares(self, weights: dict[str, object]) -> list[int]:
         """The sources' weights as the smallest whole numbers, so that the arithmetic is exact."""
         shares = [Fraction(0)] * len(self.sources)
         for key, weight in weights.items():

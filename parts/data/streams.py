@@ -147,5 +147,8 @@ class StreamedData(Data):
         shares = zip(self.sources, self.mixture.overall_shares(), strict=True)
         return [f"{source.name}: streamed, {share:.0%} of the tokens" for source, share in shares]
 
+    def advice(self) -> list[str]:
+        return []  # a stream's length is not known
+
     def state(self, step: int) -> dict[str, Any]:
         return super().state(step) | {"val_tokens": self.val_tokens, "places": self.world.gather(self.places[step])}

@@ -1,41 +1,78 @@
 """Scoring a model on fixed windows: loss, accuracy and bits per byte, as means over tokens."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
+from torch.amp import GradScaler
 
-from model import IGNORE, Transformer
+from model import IGNORE, Score, Transformer
 from parts.data.batches import Batch, Data
 from parts.data.shards import Tokens
+from parts.errors import UserError
 from parts.processes import World
+from parts.training.progress import StopRequest
 
 
 class _Interrupted(Exception):
     pass
 
 
+def score_in_chunks(model: Transformer, batch_size: int, scaler: GradScaler | None = None) -> Score | None:
+    """A `score` for model(...) that saves memory, if the logits of such a batch would take much."""
+    most_logits = 2**24 if model.embedding.weight.is_cpu else 2**27
+    rows = max(256, most_logits // model.config.vocab_size)
+    if batch_size * model.config.block_size <= rows:
+        return None
+    from parts.training.chunks import ScoreInChunks
+
+    return ScoreInChunks(model, rows, scaler)
+
+
 @torch.no_grad()
 def score_tokens(
-    model: Transformer, tokens: Tokens, most_windows: int, batch_size: int, world: World, stop: object = False
+    model: Transformer,
+    tokens: Tokens,
+    most_windows: int,
+    batch_size: int,
+    world: World,
+    stop: StopRequest | None = None,
+    length: int = 0,
+    stride: int = 0,
+    on_progress: Callable[[int], object] = lambda targets: None,
 ) -> np.ndarray:
-    """Summed loss, correct guesses and targets over windows that never overlap: all, or that many evenly spread."""
-    length = max(1, min(model.config.block_size, tokens.targets))
-    available = math.ceil(tokens.targets / length)
+    """The summed loss, correct guesses and targets of all windows, or of that many evenly spread.
+
+    Windows are `length` long and `stride` apart, by default the model's context. Where they overlap, a token counts
+    in the first that holds it.
+    """
+    length = max(1, min(length or model.config.block_size, tokens.targets))
+    stride = min(stride or length, length)
+    available = math.ceil((tokens.targets - length) / stride) + 1 if tokens.targets else 0
     count = min(available, most_windows or available)
-    starts = np.arange(count) * available // max(1, count) * length
-    scores = [torch.zeros(3, device=world.device)]
+    starts = np.arange(count) * available // max(1, count) * stride
+    score, sums = score_in_chunks(model, batch_size), [torch.zeros(3, device=world.device)]
     for first in range(0, count, batch_size * world.size):
+        mine = starts[first : first + batch_size * world.size][world.rank :: world.size]
+        batch = Batch.without_targets(length)  # every process of a sharded model must take part in every pass
+        try:
+            batch = Batch.of(tokens.read(mine, length + 1), np.zeros_like(mine)) if len(mine) else batch
+            batch.targets[np.flatnonzero(mine), : length - stride] = IGNORE
+        except (UserError, OSError) as error:
+            if stop is None:
+                raise
+            stop.fail(error)
         if world.any(bool(stop)):
             raise _Interrupted
-        if len(mine := starts[first : first + batch_size * world.size][world.rank :: world.size]):
-            batch = Batch.of(tokens.read(mine, length + 1), np.zeros_like(mine)).to(world.device)
-            output, targets = model(batch.tokens, batch.targets), (batch.targets != IGNORE).sum()
-            scores.append(torch.stack([output.loss * targets, (output.accuracy * targets).round(), targets]))
-    return np.sum(world.gather(torch.stack(scores).cpu().double().sum(0).tolist()), axis=0)
+        targets, batch = int((batch.targets != IGNORE).sum()), batch.to(world.device)
+        output = model(batch.tokens, batch.targets, score=score)
+        sums.append(torch.stack([output.loss * targets, (output.accuracy * targets).round(), sums[0][0] + targets]))
+        on_progress(targets)
+    return np.sum(world.gather(torch.stack(sums).cpu().double().sum(0).tolist()), axis=0)
 
 
-def evaluate(model: Transformer, data: Data, rows: int, stop: object) -> dict[str, float]:
+def evaluate(model: Transformer, data: Data, rows: int, stop: StopRequest) -> dict[str, float]:
     """Both splits' metrics; or none, if asked to `stop` on the way."""
     model.eval()
     try:
@@ -46,7 +83,7 @@ def evaluate(model: Transformer, data: Data, rows: int, stop: object) -> dict[st
         model.train()
 
 
-def _evaluate_split(model: Transformer, data: Data, split: str, rows: int, stop: object) -> dict[str, float]:
+def _evaluate_split(model: Transformer, data: Data, split: str, rows: int, stop: StopRequest) -> dict[str, float]:
     """Each source gets equally many windows, and weighs in by its share of the run."""
     means, weights, metrics = [], [], {}
     for source, share in zip(data.sources, data.mixture.overall_shares(), strict=True):
@@ -61,14 +98,3 @@ def _evaluate_split(model: Transformer, data: Data, split: str, rows: int, stop:
     loss, accuracy, bytes_per_token = np.average(means, axis=0, weights=weights).tolist()
     bits = loss / math.log(2) / bytes_per_token
     return {f"{split}_loss": loss, f"{split}_accuracy": accuracy, f"{split}_bits_per_byte": bits} | metrics
-
-
-def is_healthy(model: Transformer, data: Data, autocast: torch.autocast) -> bool:
-    """Whether these weights give a finite loss and finite gradients, in a plain pass without side effects."""
-    model.eval()
-    with autocast:
-        objective = model(*data.example(1)).objective
-    model.train()
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    gradients = [g for g in torch.autograd.grad(objective, weights, allow_unused=True) if g is not None]
-    return not data.world.any(not torch.nn.utils.get_total_norm([objective, *weights, *gradients]).isfinite())

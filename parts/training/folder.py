@@ -1,150 +1,173 @@
-"""A run's folder: its lock, its checkpoints and its config.py."""
+"""A run's folder: its lock, its checkpoints, its config.py, and the mark of a finished run."""
 
-import json
-import math
-import os
-import shutil
-from dataclasses import dataclass, field
+import re
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
-from typing import IO, Any
 
 import torch
 
-from parts.checkpoint_file import Checkpoint, DamagedCheckpoint, read_checkpoint
-from parts.errors import UserError, note
-from parts.files import lock_folder, replacing
+from parts.checkpoint_file import CHECKPOINT_NAME, STAGING, Checkpoint, checkpoints_in
+from parts.errors import UserError
+from parts.files import link, lock_folder, replacing
+from parts.processes import World
+from parts.training.provenance import record_code
 
 _CONFIG_HEADER = b"# This run's settings, resolved. Usable as a config file."
+_COPY_LIMIT = 2**28  # bytes. On a CPU a larger save is not worth a second copy in memory, so training waits for it
 
 
-@dataclass
-class Progress:
-    """Where a run stands."""
+class RunFolder(AbstractContextManager):
+    """`save` and `close` are for every process to call. The other methods are for rank 0."""
 
-    eval_rows: int  # fixed at the start, so that every evaluation scores the same windows
-    step: int = 0
-    tokens: int = 0
-    seconds: float = 0.0
-    best_loss: float = math.inf
-    best_step: int = -1
-    evaluations_since_best: int = 0
-    skipped: int = 0
-    skipped_in_a_row: int = 0
-    record: dict[str, Any] = field(default_factory=dict)  # this step's line of metrics.jsonl
+    def __init__(self, path: str, world: World) -> None:
+        self.path, self.world = Path(path).expanduser(), world
+        self.replaces_a_run = False  # which stays until this one has saved
+        self.best_is_stale = False  # so the next save sets best.pt aside
+        self._lock: ExitStack | None = None
+        self._writer = ThreadPoolExecutor(1)
+        self._saving: Future[None] | None = None
 
-    def count_step(self, tokens: int, finite: bool, seconds: float) -> None:
-        self.step, self.tokens, self.seconds = self.step + 1, self.tokens + tokens, seconds
-        self.skipped += not finite
-        self.skipped_in_a_row = 0 if finite else self.skipped_in_a_row + 1
+    @property
+    def current(self) -> Path:
+        """Where this run's files go for now."""
+        return self.path / STAGING if self.replaces_a_run else self.path
 
-    def count_evaluation(self, loss: float) -> None:
-        self.evaluations_since_best += 1
-        if loss < self.best_loss:
-            self.best_loss, self.best_step, self.evaluations_since_best = loss, self.step, 0
+    def checkpoints(self) -> list[Path]:
+        return checkpoints_in(self.path)
 
+    def has_config(self) -> bool:
+        config = self.path / "config.py"
+        return config.is_file() and config.read_bytes().startswith(_CONFIG_HEADER)
 
-class RunFolder:
-    def __init__(self, path: str) -> None:
-        self.path = Path(path).expanduser()
-        self.lock: IO[bytes] | None = None
+    def open(self, overwrite: bool, is_restart: bool, read_only: bool) -> bool:
+        """Lock a folder that holds a run. Returns whether that run is to be replaced."""
+        if not read_only and (self.checkpoints() or any(self.path.glob(f"{STAGING}*"))):
+            from parts.training.rearranging import complete_replacement
 
-    def _checkpoints(self) -> list[Path]:
-        patterns = ("latest.pt", "best.pt", "recent_*.pt", "snapshot_*.pt")
-        return [file for pattern in patterns for file in sorted(self.path.glob(pattern), reverse=True)]
+            self._take_lock()
+            complete_replacement(self.path)  # if a kill came half way
+        return overwrite and bool(self.checkpoints()) and (not is_restart or (self.path / STAGING).exists())
 
-    def newest(self, lock: bool, overwrite: bool) -> Checkpoint | None:
-        """The furthest intact checkpoint, if the folder holds a run that is to go on."""
-        if lock and self._checkpoints():
-            self.lock = lock_folder(self.path)
-        steps, damage = {}, []
-        for file in [] if overwrite else self._checkpoints():
-            try:
-                steps[file] = read_checkpoint(file, peek=True)["step"]
-            except DamagedCheckpoint as error:
-                damage.append(str(error))
-        for file in sorted(steps, key=lambda file: -steps[file]):
-            try:
-                saved = read_checkpoint(file)
-            except DamagedCheckpoint as error:
-                damage.append(str(error))
-                continue
-            if damage or file.name != "latest.pt":
-                note("; ".join([*damage, f"using {file}, from step {saved['step']}, the newest intact checkpoint"]))
-            return saved | {"fully_saved": file.name == "latest.pt"}  # a save writes latest.pt last
-        if damage:
-            raise UserError(f"{damage[0]}, and no other is intact. Restore it, or start again with --overwrite.")
-        return None
-
-    def begin(self, step: int | None, settings: dict[str, Any]) -> None:
-        """Make the folder ready to go on from `step`, or with None to hold a new run."""
-        if self.lock is None:
-            self.lock = lock_folder(self.path)
-            if self._checkpoints():
+    def claim(self) -> None:
+        """Lock the folder, and make sure that nothing in it which another program wrote would be replaced."""
+        if self._lock is None:
+            self._take_lock()
+            if self.checkpoints():
                 raise UserError(f"another run has just saved to {self.path}. Choose another --out_dir.")
-        config, metrics = self.path / "config.py", self.path / "metrics.jsonl"
-        if step is None and not (config.is_file() and config.read_bytes().startswith(_CONFIG_HEADER)):
-            for path in (config, metrics, self.path / "tensorboard"):
-                if path.exists() and path.stat().st_size and (path == config or not self._checkpoints()):
-                    raise UserError(f"{path} is not a run's, and a run would replace it. Choose another --out_dir.")
-        lines = metrics.read_bytes().splitlines(keepends=True) if step and metrics.is_file() else []
-        with replacing(metrics) as file:  # later steps will be logged again
-            file.writelines(line for line in lines if _step_of(line) < (step or 0))
+        is_a_run = self.has_config()
+        if self.checkpoints():
+            from parts.training.rearranging import clear_the_way
+
+            is_a_run = clear_the_way(self.path, is_a_run)
+        ours = {"config.py": self.has_config(), "metrics.jsonl": is_a_run, "finished": is_a_run}
+        for path in (self.path / name for name, is_ours in ours.items() if not is_ours):
+            if path.exists() and path.stat().st_size:
+                raise UserError(f"{path} is not a run's, and a run would replace it. Choose another --out_dir.")
+
+    def begin(self, step: int | None, settings: Mapping[str, object]) -> None:
+        """Make the folder ready to go on from `step`, or with None to hold a new run."""
+        self.current.mkdir(exist_ok=True)
+        (self.current / "finished").unlink(missing_ok=True)
         for leftover in self.path.glob("*.pt.tmp"):
-            leftover.unlink()
+            if CHECKPOINT_NAME.fullmatch(leftover.stem):
+                leftover.unlink()
         if step is None:
-            for old in reversed(self._checkpoints()):
-                old.unlink()
-            (self.path / "wandb_id").unlink(missing_ok=True)
-            shutil.rmtree(self.path / "tensorboard", ignore_errors=True)
+            (self.current / "wandb_id").unlink(missing_ok=True)
             self._write_config(settings)
-            if marker := _launch_marker():
-                marker.touch()
+        metrics = self.current / "metrics.jsonl"
+        metrics.touch()
+        with replacing(metrics) as file, open(metrics, "rb") as lines:  # later steps will be logged again
+            for line in lines:
+                if (match := re.match(rb'\{"step": (\d+).*\}\r?\n', line)) and int(match[1]) < (step or 0):
+                    file.write(line)
+        record_code(self.current / "code", step or 0, str(settings["variants"]))
 
-    def save(self, checkpoint: Checkpoint, best: bool, snapshot: bool, keep_last: int) -> None:
+    def save(self, checkpoint: Checkpoint, is_best: bool, is_snapshot: bool, keep_last: int) -> None:
+        """Write the checkpoint once, in the background, and give the file each name that is due. latest.pt is last."""
         number = f"{checkpoint['step']:08d}"
-        names = {
-            "best.pt": best,
-            f"snapshot_{number}.pt": snapshot,
-            f"recent_{number}.pt": keep_last,
-            "latest.pt": True,
-        }
-        checkpoint = _on_cpu(checkpoint, {})
-        self._write_config(checkpoint["settings"])
-        for name in filter(names.get, names):
-            with replacing(self.path / name) as file:
-                torch.save(checkpoint, file)
-        for old in sorted(self.path.glob("recent_*.pt"))[:-keep_last]:
-            old.unlink()
+        due = {"best.pt": is_best, f"snapshot_{number}.pt": is_snapshot, f"recent_{number}.pt": keep_last > 0}
+        names = [name for name, is_due in due.items() if is_due] + ["latest.pt"]
+        if self.world.size > 1 and checkpoint["settings"]["fsdp"]:
+            from parts.sharding import save_tensors
 
-    def _write_config(self, settings: dict[str, Any]) -> None:
+            checkpoint = save_tensors(checkpoint, self.current, self.world)
+        self.world.on_main(lambda: self._begin_saving(checkpoint, names, keep_last))
+        self.replaces_a_run = False
+
+    @property
+    def save_failed(self) -> bool:
+        """The next `save` or `close` raises the reason."""
+        return self._saving is not None and self._saving.done() and self._saving.exception() is not None
+
+    def close(self, finished: bool) -> None:
+        def mark() -> None:
+            self._wait()
+            if finished and not (self.path / "finished").exists():
+                (self.path / "finished").touch()
+
+        self.world.on_main(mark)
+
+    def __exit__(self, *error: object) -> None:
+        with suppress(UserError, OSError):  # whatever ended the run is the error to report
+            self._wait()
+
+    def _take_lock(self) -> None:
+        self._lock = ExitStack()
+        self._lock.enter_context(lock_folder(self.path))
+
+    def _wait(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
+
+    def _begin_saving(self, checkpoint: Checkpoint, names: list[str], keep_last: int) -> None:
+        self._wait()
+        size = 3 * sum(weight.nbytes for weight in checkpoint["model"].values())
+        sharded = "shards" in checkpoint
+        in_background = not (self.replaces_a_run or sharded) and (self.world.device.type != "cpu" or size < _COPY_LIMIT)
+        # The oldest format whose readers get the model right.
+        version = 2 if sharded or checkpoint["settings"]["rope_scaling"] else 1
+        on_cpu = {key: _on_cpu(part, in_background, {}) for key, part in checkpoint.items()}
+        self._saving = self._writer.submit(self._write, {"format": version} | on_cpu, names, keep_last)
+        if not in_background:
+            self._wait()
+
+    def _write(self, checkpoint: Checkpoint, names: list[str], keep_last: int) -> None:
+        folder = self.current
+        if self.best_is_stale and (folder / "best.pt").exists():
+            from parts.training.rearranging import set_aside
+
+            set_aside([folder / "best.pt"], "its val_loss no longer compares")
+        self.best_is_stale = False
+        self._write_config(checkpoint["settings"])
+        with replacing(folder / names[0]) as file:
+            torch.save(checkpoint, file)
+        for name in names[1:]:
+            link(folder / names[0], folder / name)
+        if keep_last:
+            for old in [file for file in checkpoints_in(folder) if file.name.startswith("recent_")][keep_last:]:
+                old.unlink()
+        if self.replaces_a_run or (self.path / "shards").exists():
+            from parts.training.rearranging import complete_replacement, remove_unused_shards
+
+            complete_replacement(self.path)
+            remove_unused_shards(self.path)
+
+    def _write_config(self, settings: Mapping[str, object]) -> None:
         lines = [f"{key} = {value!r}\n" for key, value in settings.items()]
-        with replacing(self.path / "config.py") as file:
+        with replacing(self.current / "config.py") as file:
             file.write(_CONFIG_HEADER + b"\n" + "".join(lines).encode())
 
 
-def _on_cpu(value: Any, copies: dict[Any, torch.Tensor]) -> Any:
+def _on_cpu(value: object, copy: bool, done: dict[tuple, torch.Tensor]) -> object:
     """So that the file opens on any machine. Tied weights stay one tensor."""
     if isinstance(value, dict):
-        return {key: _on_cpu(item, copies) for key, item in value.items()}
-    if torch.is_tensor(value) and not value.is_cpu:
-        return copies.setdefault((value.data_ptr(), value.shape, value.stride()), value.cpu())
-    return value
-
-
-def _step_of(line: bytes) -> float:
-    try:
-        return json.loads(line)["step"] if line.endswith(b"\n") else math.inf
-    except (ValueError, KeyError, TypeError):  # cut short by a kill
-        return math.inf
-
-
-def _launch_marker() -> Path | None:
-    """A file in torchrun's own folder, which lasts over its restarts and no longer."""
-    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))  # FOLDER/attempt_0/RANK/error.json
-    return error_file.parents[2] / "wrenlm_began" if error_file.name == "error.json" else None
-
-
-def is_restart() -> bool:
-    """Whether torchrun or SLURM, not a person, started this again. torchrun does not count another node's failure."""
-    counted = any(os.environ.get(f"{name}_RESTART_COUNT", "0") not in ("", "0") for name in ("TORCHELASTIC", "SLURM"))
-    return counted or ((marker := _launch_marker()) is not None and marker.exists())
+        return {key: _on_cpu(item, copy, done) for key, item in value.items()}
+    if not isinstance(value, torch.Tensor):
+        return value
+    identity = (value.data_ptr(), value.shape, value.stride())
+    if identity not in done:
+        done[identity] = value.to("cpu", copy=copy)
+    return done[identity]

@@ -1,10 +1,16 @@
 """Muon (Jordan et al., 2024): momentum, orthogonalised, for the hidden matrices, and AdamW for the rest."""
 
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.adamw import adamw
+
+Group = dict[str, Any]  # as torch has them: "params", and options of any type
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -18,65 +24,94 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     return x.mT if tall else x
 
 
-class Muon:
+def _in_shares(work: Callable[[Tensor], Tensor], matrices: Tensor, rows: int) -> Tensor:
+    """work(matrices), where every process has them all and so need do only its share."""
+    if not dist.is_initialized():
+        return work(matrices)
+    count, size = len(matrices), dist.get_world_size()
+    shares = F.pad(matrices, (0, 0, 0, 0, 0, -count % size)).chunk(size)
+    mine = work(shares[dist.get_rank()]).contiguous()
+    results = [torch.empty_like(mine) for _ in range(size)]
+    dist.all_gather(results, mine)
+    return torch.cat(results)[:count]
+
+
+def _local(tensor: Tensor) -> Tensor:
+    """This process's rows, if the tensor is sharded."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+class Muon(torch.optim.Optimizer):
     """Groups marked "muon" get Muon and the others AdamW, both with decoupled weight decay.
 
-    It is no subclass of torch.optim.Optimizer, because building one of those imports the compiler, which takes
-    as long as a good part of a short run.
+    As in torch's fused optimizers, a `found_inf` of 1 makes a step do nothing, without a wait for the device.
     """
 
-    def __init__(self, groups: list[dict[str, Any]], momentum: float, betas: tuple[float, float], dtype: torch.dtype):
-        self.param_groups, self.momentum, self.betas, self.dtype = groups, momentum, betas, dtype
-        self.state: dict[Tensor, dict[str, Tensor]] = {}
-        for group in groups:
-            for weight in group["params"]:
-                names = ("momentum",) if group.get("muon") else ("exp_avg", "exp_avg_sq")
-                self.state[weight] = {name: torch.zeros_like(weight) for name in names} | {"step": weight.new_zeros(())}
+    found_inf: Tensor | None = None
 
-    @torch.no_grad()
-    def step(self) -> None:
-        for group in self.param_groups:
-            if weights := [weight for weight in group["params"] if weight.grad is not None]:
-                (self._muon if group.get("muon") else self._adamw)(weights, group["lr"], group["weight_decay"])
+    def __init__(self, groups: list[Group], momentum: float, betas: tuple[float, float], dtype: torch.dtype) -> None:
+        super().__init__(groups, {"momentum": momentum, "betas": betas, "muon": False, "fused": True})
+        self.dtype = dtype
+        self.share_work: Callable[[Callable[[Tensor], Tensor], Tensor, int], Tensor] = _in_shares
 
-    def _muon(self, weights: list[Any], lr: float, decay: float) -> None:
-        by_shape: dict[torch.Size, list[Any]] = {}
-        for weight in weights:
-            by_shape.setdefault(weight.shape, []).append(weight)
-        for (rows, columns), alike in by_shape.items():
-            nesterov = alike[0].new_empty(len(alike), rows, columns)
-            for weight, out in zip(alike, nesterov, strict=True):
-                average = self.state[weight]["momentum"].lerp_(weight.grad, 1 - self.momentum)
-                torch.lerp(weight.grad, average, self.momentum, out=out)
-            for weight, direction in zip(alike, orthogonalise(nesterov, self.dtype), strict=True):
-                weight.mul_(1 - lr * decay).add_(direction, alpha=-lr * max(1, rows / columns) ** 0.5)
-
-    def _adamw(self, weights: list[Any], lr: float, decay: float) -> None:
-        first, second, steps = ([self.state[w][name] for w in weights] for name in ("exp_avg", "exp_avg_sq", "step"))
-        options: dict[str, Any] = {
-            "beta1": self.betas[0],
-            "beta2": self.betas[1],
-            "eps": 1e-8,
-            "lr": lr,
-            "weight_decay": decay,
-        }
-        adamw(
-            weights,
-            [w.grad for w in weights],
-            first,
-            second,
-            [],
-            steps,
-            fused=True,
-            amsgrad=False,
-            maximize=False,
-            **options,
-        )
+    # torch's own versions of these two import the compiler, which takes a fifth of a short run's time.
+    def add_param_group(self, param_group: Group) -> None:
+        self.param_groups.append(self.defaults | param_group)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"state": dict(enumerate(self.state.values()))}
+        index = {weight: i for i, weight in enumerate(w for group in self.param_groups for w in group["params"])}
+        groups = [group | {"params": [index[weight] for weight in group["params"]]} for group in self.param_groups]
+        return {"state": {index[weight]: state for weight, state in self.state.items()}, "param_groups": groups}
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        for index, state in enumerate(self.state.values()):
-            for name, tensor in state.items():
-                tensor.copy_(saved["state"][index][name])
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            by_shape = defaultdict(list)
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    by_shape[weight.shape if group["muon"] else None].append(weight)
+            for weights in by_shape.values():
+                (self._muon if group["muon"] else self._adamw)(weights, group)
+
+    def _states(self, weights: list[Tensor], name: str) -> list[Tensor]:
+        for weight in weights:
+            if name not in self.state[weight]:
+                is_count = name == "step"
+                self.state[weight][name] = _local(weight).new_zeros(()) if is_count else torch.zeros_like(weight)
+        return [_local(self.state[weight][name]) for weight in weights]
+
+    def _muon(self, weights: list[Tensor], group: Group) -> None:
+        """For matrices of one shape."""
+        (rows, columns), lr, momentum = weights[0].shape, group["lr"], group["momentum"]
+        gradients = torch.stack([_local(weight.grad) for weight in weights if weight.grad is not None])
+        go = gradients.new_ones(()) if self.found_inf is None else 1 - self.found_inf
+        gradients.masked_fill_(go == 0, 0)
+        stored = self._states(weights, "momentum")
+        averages = torch.stack(stored).lerp_(gradients, go * (1 - momentum))
+        torch._foreach_copy_(stored, averages.unbind())
+        nesterov = gradients.lerp_(averages, momentum)
+        directions = self.share_work(lambda matrices: orthogonalise(matrices, self.dtype), nesterov, rows)
+        updates = nesterov.copy_(directions).mul_(go * -lr * max(1, rows / columns) ** 0.5)
+        local_weights = [_local(weight) for weight in weights]
+        if group["weight_decay"]:
+            torch._foreach_mul_(local_weights, 1 - go * lr * group["weight_decay"])
+        torch._foreach_add_(local_weights, updates.unbind())
+
+    def _adamw(self, weights: list[Tensor], group: Group) -> None:
+        adamw(
+            [_local(weight) for weight in weights],
+            [_local(weight.grad) for weight in weights if weight.grad is not None],
+            self._states(weights, "exp_avg"),
+            self._states(weights, "exp_avg_sq"),
+            [],
+            self._states(weights, "step"),
+            fused=True,
+            found_inf=self.found_inf,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=1e-8,
+            amsgrad=False,
+            maximize=False,
+        )

@@ -1,61 +1,70 @@
 """TensorBoard and Weights & Biases. A tracker that fails is dropped with a warning, and training goes on."""
 
 import uuid
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from configurator import Values
 from parts.errors import import_extra, note
+from parts.training.folder import RunFolder
 
 
 class _TensorBoard:
-    def __init__(self, folder: Path, settings: dict[str, Any], step: int) -> None:
+    def __init__(self, folder: RunFolder, settings: Values, step: int) -> None:
         library = import_extra("torch.utils.tensorboard", "--tensorboard_log", package="tensorboard")
-        self.writer = library.SummaryWriter(folder / "tensorboard", purge_step=step)  # hides steps that are redone
+        self.writer = library.SummaryWriter(folder.path / "tensorboard", purge_step=step)  # hides steps that are redone
 
-    def write(self, record: dict[str, Any]) -> None:
+    def write(self, record: dict[str, float]) -> None:
         for key in record.keys() - {"step"}:
             self.writer.add_scalar(key, record[key], record["step"])
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         self.writer.close()
 
 
 class _WeightsAndBiases:
-    def __init__(self, folder: Path, settings: dict[str, Any], step: int) -> None:
-        wandb, id_file = import_extra("wandb", "--wandb_log"), folder / "wandb_id"
+    def __init__(self, folder: RunFolder, settings: Values, step: int) -> None:
+        wandb, id_file = import_extra("wandb", "--wandb_log"), folder.current / "wandb_id"
         if not (id_file.is_file() and id_file.read_text()):
             id_file.write_text(uuid.uuid4().hex[:12])
-        name = settings["wandb_run_name"] or folder.resolve().name
+        name = settings["wandb_run_name"] or folder.path.resolve().name
         self.run = wandb.init(
-            project=settings["wandb_project"], name=name, id=id_file.read_text(), resume="allow", dir=folder
+            project=settings["wandb_project"], name=name, id=id_file.read_text(), resume="allow", dir=folder.path
         )
         self.run.config.update(settings, allow_val_change=True)
         self.run.define_metric("*", step_metric="step")  # its own counter cannot go back, as a resume may
 
-    def write(self, record: dict[str, Any]) -> None:
+    def write(self, record: dict[str, float]) -> None:
         self.run.log(record)
 
-    def close(self) -> None:
-        self.run.finish()
+    def close(self, failed: bool) -> None:
+        self.run.finish(exit_code=int(failed))
 
 
 class Trackers:
-    def __init__(self, folder: Path, settings: dict[str, Any], step: int) -> None:
-        kinds = {"tensorboard": _TensorBoard, "wandb": _WeightsAndBiases}
-        self.active: dict[str, Any] = {name: kind for name, kind in kinds.items() if settings[f"{name}_log"]}
-        self._each(lambda name: self.active.update({name: kinds[name](folder, settings, step)}))
+    def __init__(self, folder: RunFolder, settings: Values, step: int) -> None:
+        self.active: dict[str, _TensorBoard | _WeightsAndBiases] = {}
+        if settings["tensorboard_log"]:
+            with self._dropped_on_failure("tensorboard"):
+                self.active["tensorboard"] = _TensorBoard(folder, settings, step)
+        if settings["wandb_log"]:
+            with self._dropped_on_failure("wandb"):
+                self.active["wandb"] = _WeightsAndBiases(folder, settings, step)
 
-    def write(self, record: dict[str, Any]) -> None:
-        self._each(lambda name: self.active[name].write(record))
+    def write(self, record: dict[str, float]) -> None:
+        for name, tracker in list(self.active.items()):
+            with self._dropped_on_failure(name):
+                tracker.write(record)
 
-    def close(self) -> None:
-        self._each(lambda name: self.active[name].close())
+    def close(self, failed: bool) -> None:
+        for name, tracker in list(self.active.items()):
+            with self._dropped_on_failure(name):
+                tracker.close(failed)
 
-    def _each(self, action: Callable[[str], None]) -> None:
-        for name in list(self.active):
-            try:
-                action(name)
-            except Exception as error:
-                note(f"warning: going on without {name}: {error}")
-                del self.active[name]
+    @contextmanager
+    def _dropped_on_failure(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            note(f"warning: going on without {name}: {error}")
+            self.active.pop(name, None)
