@@ -4,6 +4,7 @@ The position is a tensor, and attention sees the whole cache through a mask. Not
 that way, so each form of the step is first compared with the plain one.
 """
 
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -58,6 +59,7 @@ def _record(run: _Pass, device: torch.device) -> _Pass:
             # Libraries set themselves up for a stream in its first pass. That pass also finds code that waits for
             # the GPU, which would break off the recording half way.
             mode = torch.cuda.get_sync_debug_mode()
+            warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
             torch.cuda.set_sync_debug_mode("error")
             try:
                 run()

@@ -7,7 +7,6 @@ from typing import Any
 
 from parts.errors import UserError, import_extra, note
 from parts.tokenizers.base import Imported, Tokenizer
-from parts.tokenizers.chat import simple_template
 from parts.tokenizers.loading import load_tokenizer
 from parts.tokenizers.sentencepiece import IMPORTED_MARK
 
@@ -62,7 +61,11 @@ def import_tokenizer(name: str) -> Tokenizer:
         )
 
     bare.boundary_id, bare.end_ids = boundary, imported["end_ids"]
-    imported["chat_template"] = None if template == simple_template(bare) else template  # ours, back from export.py
+    if template:
+        from parts.tokenizers.chat import simple_template
+
+        if template != simple_template(bare):  # which would be ours, back from export.py
+            imported["chat_template"] = template
     if bare.kind == "sentencepiece":
         return load_tokenizer("sentencepiece", bare.blob + _protobuf_field(imported))
     wrapped = {"definition": definition, "boundary_id": boundary, "end_id": bare.end_id, "imported": imported}
