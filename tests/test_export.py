@@ -3,13 +3,14 @@
 import json
 import shutil
 import struct
-import subprocess
 
+import gguf
 import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import AWKWARD, Process, column, randomised, run, saved, stories, train
+from helpers import AWKWARD, ROOT, Process, column, randomised, run, saved, snapshot, stories, train
+from llama_cpp_programs import llama_cpp, llama_cpp_greedy
 
 from parts.checkpoint import load_model
 
@@ -19,6 +20,8 @@ SHAPES = {
     "window": {"window": 20},
     "qk_norm": {"qk_norm": True, "n_kv_head": 1},
     "both": {"qk_norm": True, "window": 20, "rope_theta": 500},
+    "biases": {"qkv_bias": True, "window": 20},
+    "llama3": {"head_dim": 16, "rope_scaling": [8, 1, 4, 64]},
     "gpt2": {"variants": "classic"},
     "sinusoids": {"variants": "classic,jepa,mtp", "positions": "sinusoidal", "tie_embeddings": False},
 }
@@ -42,10 +45,9 @@ def runs(dataset, tmp_path_factory):
 
 def assert_transformers_agrees(source, folder, texts):
     model, tokenizer = load_model(str(source))
-    theirs, their_tokenizer = (
-        transformers.AutoModelForCausalLM.from_pretrained(folder),
-        transformers.AutoTokenizer.from_pretrained(folder),
-    )
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    loader = transformers.PreTrainedTokenizerFast if model.config.qkv_bias else transformers.AutoTokenizer
+    their_tokenizer = loader.from_pretrained(folder)
     tokens = torch.randint(tokenizer.vocab_size, (2, 96))
     torch.testing.assert_close(theirs(tokens).logits, model.logits(tokens), atol=1e-4, rtol=0)
     for text in texts:
@@ -65,6 +67,7 @@ def assert_transformers_agrees(source, folder, texts):
 def test_hf(runs, tmp_path, name):
     process = run("export.py", ckpt=runs(name), format="hf", out=tmp_path)
     assert ("leaving out jepa and mtp" in process.err) == (name == "sinusoids")
+    assert ("PreTrainedTokenizerFast" in process.err) == (name == "biases")
     assert_transformers_agrees(runs(name), tmp_path, TEXTS)
 
 
@@ -87,26 +90,8 @@ def test_hf_with_other_tokenizers(corpus, char_dataset, tmp_path, kind):
         Process("export.py", ckpt=tmp_path / "run", format=target, out=tmp_path / "no").is_refused(target, "tokenizer")
 
 
-def llama_cpp(program, model, prompt, *options):
-    if not shutil.which(program):
-        pytest.skip(f"llama.cpp's {program} is not on the PATH")
-    (file := model.with_suffix(".txt")).write_bytes(prompt.encode())
-    command = [program, "-m", model, "-f", file, "--no-escape", *options]
-    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout.decode()
-
-
-def llama_cpp_greedy(model, prompt, count):
-    exact = ["--temp", "0", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "-no-cnv"]
-    # On a busy machine it can exit before it has printed everything. Whole output ends with a blank line.
-    for _ in range(200):
-        text = llama_cpp("llama-completion", model, prompt, "-n", str(count), *exact)
-        if text.endswith("\n\n"):
-            return text.removesuffix("\n\n").removesuffix(" [end of text]\n")
-    pytest.fail(f"llama-completion never finished its output: {text!r}")
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["tied", "grouped", "qk_norm", "gpt2", "sinusoids"])
+@pytest.mark.parametrize("name", ["tied", "grouped", "qk_norm", "llama3", "gpt2", "sinusoids"])
 def test_gguf_in_llama_cpp(runs, tmp_path, name):
     model, tokenizer = tmp_path / "f32.gguf", load_model(str(runs(name)))[1]
     for dtype in ("f32", "f16", "q8_0"):
@@ -179,7 +164,123 @@ def test_what_a_format_cannot_hold_is_refused(runs, tmp_path):
     ]:
         Process("export.py", ckpt=source, format=target, out=tmp_path / "out").is_refused(word)
     assert [path.name for path in tmp_path.iterdir()] == ["hrm.pt"]
-    Process("export.py", "--overwrite", ckpt=runs("tied"), format="gguf", out=tmp_path / "hrm.pt").is_refused("exists")
+
+
+EDITS = {
+    "tanh": ("F.silu(gate)", "torch.tanh(gate)"),
+    "a mild soft cap": ("return self.head(hidden)", "return 1000 * torch.tanh(self.head(hidden) / 1000)"),
+    "a logit scale": ("return self.head(hidden)", "return 1.002 * self.head(hidden)"),
+    "a clamp that the run never reached": ("F.silu(gate) * up", "F.silu(gate.clamp(max=7)) * up"),
+    "nothing": ("F.silu(gate)", "(gate * torch.sigmoid(gate))"),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_to_the_model_is_refused_in_every_format(runs, tmp_path, edit):
+    fork, out = tmp_path / "fork", tmp_path / "out"
+    for room in ("parts", "variants"):
+        shutil.copytree(ROOT / room, fork / room)
+    for name in ("export.py", "configurator.py"):
+        shutil.copy(ROOT / name, fork)
+    source = (ROOT / "model.py").read_text()
+    assert EDITS[edit][0] in source
+    (fork / "model.py").write_text(source.replace(*EDITS[edit]))
+    # Without its probe, the checkpoint does not say which code trained it.
+    torch.save({key: value for key, value in saved(runs("tied")).items() if key != "probe"}, tmp_path / "run.pt")
+    for target, dtype in (("hf", "f32"), ("gguf", "q8_0"), ("llama2c", "f32")):
+        process = Process(
+            "export.py", root=fork, ckpt=tmp_path / "run.pt", format=target, dtype=dtype, out=out / target
+        )
+        if edit == "nothing":
+            process.succeeds()
+        else:
+            process.is_refused("does not compute what a llama model does")
+            assert not out.exists()
+
+
+def test_a_run_trained_by_other_code_is_refused(runs, tmp_path):
+    checkpoint = saved(runs("tied"))
+    model = load_model(str(runs("tied") / "latest.pt"))[0]
+    model.head.register_forward_hook(lambda layer, inputs, logits: 2 * logits)
+    torch.save(checkpoint | {"probe": model.probe()}, tmp_path / "fork.pt")
+    Process("export.py", ckpt=tmp_path / "fork.pt", out=tmp_path / "hf").is_refused("code that trained it")
+
+
+def test_weights_that_overflow_f16_are_refused(runs, tmp_path):
+    checkpoint = {key: value for key, value in saved(runs("tied")).items() if key != "probe"}
+    checkpoint["model"]["blocks.0.mlp.out.weight"][0, 0] = 1e5
+    torch.save(checkpoint, tmp_path / "large.pt")
+    Process("export.py", ckpt=tmp_path / "large.pt", out=tmp_path / "hf", dtype="f16").is_refused("--dtype=f32")
+    assert [path.name for path in tmp_path.iterdir()] == ["large.pt"]
+
+
+@pytest.mark.parametrize("target", ["hf", "gguf", "llama2c"])
+def test_overwrite_replaces_an_export_and_nothing_else(runs, tmp_path, target):
+    def export(name, *flags):
+        return Process("export.py", *flags, ckpt=runs(name), format=target, out=tmp_path)
+
+    export("tied").succeeds()
+    first = snapshot(tmp_path)
+    export("grouped").is_refused("--overwrite")
+    assert snapshot(tmp_path) == first
+    export("grouped", "--overwrite").succeeds()
+    names = {"hf": ["config.json", "model.safetensors"], "gguf": ["model.gguf"]}
+    for name in names.get(target, ["model.bin", "model.tokenizer.bin"]):
+        ours = (tmp_path / name).read_bytes()
+        assert ours != first[name][0] or "tokenizer" in name
+        (tmp_path / name).write_text('{"mine": "and not an export"}')
+        before = snapshot(tmp_path)
+        export("tied", "--overwrite").is_refused(name, "not as export.py wrote it")
+        assert snapshot(tmp_path) == before
+        (tmp_path / name).write_bytes(ours)
+    if name := {"hf": "README.md", "gguf": "model.Modelfile"}.get(target):
+        edited = (tmp_path / name).read_text() + "# my own line\n"
+        (tmp_path / name).write_text(edited)
+        assert "keeping your" in export("tied", "--overwrite").succeeds().err
+        assert (tmp_path / name).read_text() == edited
+
+
+def test_other_programs_models_are_not_taken_for_exports(runs, tmp_path):
+    run("export.py", ckpt=runs("tied"), out=tmp_path / "ours")
+    transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours").save_pretrained(tmp_path / "hf")
+    transformers.AutoTokenizer.from_pretrained(tmp_path / "ours").save_pretrained(tmp_path / "hf")
+    writer = gguf.GGUFWriter(tmp_path / "gguf", "llama")
+    writer.add_name("theirs")
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    run("export.py", ckpt=runs("tied"), format="llama2c", out=tmp_path / "llama2c")
+    with_rope_tables = (tmp_path / "llama2c").read_bytes()[:-4] + struct.pack("<f", 1)
+    (tmp_path / "llama2c").write_bytes(with_rope_tables)
+    for target in ("hf", "gguf", "llama2c"):
+        process = Process("export.py", "--overwrite", ckpt=runs("tied"), format=target, out=tmp_path / target)
+        process.is_refused("not as export.py wrote it")
+    (tmp_path / "ours" / "chat_template.jinja").write_text("mine")
+    Process("export.py", "--overwrite", ckpt=runs("tied"), out=tmp_path / "ours").is_refused("chat_template.jinja")
+
+
+def test_an_export_of_version_0_1_is_replaced(runs, tmp_path):
+    run("export.py", ckpt=runs("tied"), out=tmp_path)
+    for newer in ("README.md", "wrenlm_files.json"):
+        (tmp_path / newer).unlink()
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["pad_token_id"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    run("export.py", "--overwrite", ckpt=runs("grouped"), out=tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["num_key_value_heads"] == 2
+
+
+def test_the_card_has_the_runs_facts_and_no_local_path(runs, dataset, tmp_path):
+    run("export.py", ckpt=runs("tied") / "latest.pt", out=tmp_path)
+    card, parameters = (tmp_path / "README.md").read_text(), load_model(str(runs("tied")))[0].parameters()
+    facts = [f"{sum(map(torch.numel, parameters)):,}", f"{60 * 6 * 96:,} tokens", "60 of 60 steps"]
+    assert all(fact in card for fact in [*facts, f"{column(runs('tied'), 'val_loss')[-1]:.4f}"]), card
+    assert str(dataset.parent) not in card
+
+
+def test_a_qwen3_gguf_with_a_sentencepiece_vocabulary_gets_a_warning(runs, tmp_path):
+    assert "Ollama" in run("export.py", ckpt=runs("qk_norm"), format="gguf", out=tmp_path / "qwen3.gguf").err
+    assert "Ollama" not in run("export.py", ckpt=runs("tied"), format="gguf", out=tmp_path / "llama.gguf").err
 
 
 def test_a_transformers_folder_is_fine_tuned_or_refused_by_name(runs, dataset, corpus, tmp_path):
@@ -204,15 +305,6 @@ def test_a_transformers_folder_is_fine_tuned_or_refused_by_name(runs, dataset, c
     for change, word in (({"rope_parameters": {"rope_type": "yarn"}}, "rope_scaling"), ({"model_type": "t5"}, "t5")):
         (folder / "config.json").write_text(json.dumps(config | change))
         Process("sample.py", ckpt=folder).is_refused(word)
-
-
-def test_a_vocabulary_beyond_uint16_is_refused(corpus, tmp_path):
-    definition = {
-        "model": {"type": "BPE", "vocab": {f"w{n}": n for n in range(70_000)}},
-        "decoder": {"type": "ByteLevel"},
-    }
-    (tmp_path / "tokenizer.json").write_text(json.dumps(definition))
-    Process("prepare.py", input=corpus, tokenizer=tmp_path, out_dir=tmp_path / "data").is_refused("70,000", "uint16")
 
 
 @pytest.mark.slow

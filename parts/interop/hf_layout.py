@@ -1,10 +1,13 @@
 """How this repo's weights are named and cut in Hugging Face's Llama and GPT-2 families, in both directions."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from parts.interop.architecture import Architecture
+
+Weights = dict[str, Tensor]
 
 _LLAMA_BLOCK = {
     "attention_norm": ["input_layernorm"],
@@ -26,56 +29,66 @@ _GPT2_BLOCK = {
 }
 
 
-def is_gpt2(settings: dict[str, Any]) -> bool:
-    return "classic" in settings["variants"].split(",")
-
-
-def _pairs(settings: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
-    """Each of our tensors, with those that are stacked to make it."""
-    if not settings["tie_embeddings"]:
+def stacks(architecture: Architecture) -> Iterator[tuple[str, list[str]]]:
+    """Each of our tensors, with those of theirs that are stacked to make it."""
+    if not architecture.tie_embeddings:
         yield "head.weight", ["lm_head.weight"]
-    if is_gpt2(settings):
+    if architecture.is_gpt2:
         yield "embedding.weight", ["transformer.wte.weight"]
         yield "before_blocks.positions.table", ["transformer.wpe.weight"]
         for part in ("weight", "bias"):
             yield f"norm.{part}", [f"transformer.ln_f.{part}"]
-            for i in range(settings["n_layer"]):
+            for i in range(architecture.n_layer):
                 for ours, theirs in _GPT2_BLOCK.items():
                     yield f"blocks.{i}.{ours}.{part}", [f"transformer.h.{i}.{theirs}.{part}"]
         return
     yield "embedding.weight", ["model.embed_tokens.weight"]
     yield "norm.weight", ["model.norm.weight"]
-    for i in range(settings["n_layer"]):
+    for i in range(architecture.n_layer):
         for ours, stacked in _LLAMA_BLOCK.items():
-            if settings["qk_norm"] or ours not in ("attention.q_norm", "attention.k_norm"):
+            if architecture.qk_norm or ours not in ("attention.q_norm", "attention.k_norm"):
                 yield f"blocks.{i}.{ours}.weight", [f"model.layers.{i}.{name}.weight" for name in stacked]
+            if architecture.qkv_bias and ours == "attention.qkv":
+                yield f"blocks.{i}.{ours}.bias", [f"model.layers.{i}.{name}.bias" for name in stacked]
 
 
-def is_transposed(name: str, tensor: Tensor) -> bool:
-    """GPT-2 keeps its blocks' matrices as (inputs, outputs)."""
-    return name.startswith("transformer.h.") and tensor.dim() == 2
+def hf_names(architecture: Architecture) -> list[str]:
+    return [name for _, names in stacks(architecture) for name in names]
 
 
-def to_hf(weights: dict[str, Tensor], settings: dict[str, Any]) -> dict[str, Tensor]:
-    kv_rows = settings["n_embd"] // settings["n_head"] * settings["n_kv_head"]
-    result = {}
-    for ours, names in _pairs(settings):
+def flip_gpt2_matrices(weights: Weights) -> Weights:
+    """transformers keeps the matrices of GPT-2's blocks as (inputs, outputs), and everyone else the other way."""
+    return {
+        name: tensor.T if name.startswith("transformer.h.") and tensor.dim() == 2 else tensor
+        for name, tensor in weights.items()
+    }
+
+
+def to_hf(weights: Weights, architecture: Architecture) -> Weights:
+    """Views of our tensors, under their names. Every matrix is still (outputs, inputs)."""
+    query_rows = architecture.n_head * architecture.head_dim
+    key_rows = architecture.n_kv_head * architecture.head_dim
+    result: Weights = {}
+    for ours, names in stacks(architecture):
         tensor = weights[ours]
-        parts = tensor.split([settings["n_embd"], kv_rows, kv_rows]) if len(names) == 3 else tensor.chunk(len(names))
-        for name, part in zip(names, parts, strict=True):
-            result[name] = (part.T if is_transposed(name, part) else part).clone(memory_format=torch.contiguous_format)
+        parts = tensor.split([query_rows, key_rows, key_rows]) if len(names) == 3 else tensor.chunk(len(names))
+        result.update(zip(names, parts, strict=True))
     return result
 
 
-def from_hf(weights: dict[str, Tensor], settings: dict[str, Any]) -> dict[str, Tensor]:
-    result = {}
-    for ours, names in _pairs(settings):
-        # A model saved without its head lacks the first word of each name.
-        tensor = torch.cat([weights[name if name in weights else name.partition(".")[2]] for name in names]).float()
-        result[ours] = tensor.T if is_transposed(names[0], tensor) else tensor
-    return {"head.weight": result["embedding.weight"]} | result
+def from_hf(weights: Weights, architecture: Architecture) -> Weights:
+    """The inverse of `to_hf`, in float32."""
+    result = {ours: torch.cat([weights[name] for name in names]).float() for ours, names in stacks(architecture)}
+    result.setdefault("head.weight", result["embedding.weight"])
+    return result
 
 
-def interleave_rotary(weight: Tensor, heads: int) -> Tensor:
-    """Reorder a query or key matrix for a RoPE that turns neighbouring channels together, as llama.cpp's does."""
-    return weight.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+def reorder_rotary(weights: Weights, architecture: Architecture, to_neighbours: bool) -> Weights:
+    """Our RoPE and Hugging Face's turn channels i and i + D/2 together. llama.cpp's and llama2.c's turn neighbours."""
+    half = architecture.head_dim // 2
+    head = (2, half) if to_neighbours else (half, 2)
+    result = dict(weights)
+    for name, tensor in weights.items():
+        if "q_proj" in name or "k_proj" in name:
+            result[name] = tensor.unflatten(0, (-1, *head)).transpose(1, 2).flatten(0, 2)
+    return result

@@ -31,8 +31,8 @@ class TaskModel(TemplateLM):
     @property
     def eot_token_id(self) -> int:
         """What stands before a text that has no context."""
-        boundary = self.our_tokenizer.boundary_id
-        return self.tok_encode("\n")[0] if boundary is None else boundary
+        start = self.our_tokenizer.start_id
+        return self.tok_encode("\n")[0] if start is None else start
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: object) -> list[int]:
         ids = self.our_tokenizer.encode(string).tolist()
@@ -113,7 +113,7 @@ class TaskModel(TemplateLM):
     @torch.inference_mode()
     def _complete(self, prompts: list[list[int]], count: int, stops: list[str], sampler: Sampler) -> list[str]:
         """The rows advance together from the end of the shortest prompt. A longer one is fed its own next token."""
-        ends = {self.our_tokenizer.boundary_id, self.our_tokenizer.end_id}
+        ends = {self.our_tokenizer.boundary_id, *self.our_tokenizer.end_ids}
         decoders = [Decoder(self.our_tokenizer) for _ in prompts]
         texts, done = [""] * len(prompts), [False] * len(prompts)
         shortest = min(map(len, prompts))

@@ -1,13 +1,72 @@
-"""A file for each format that export.py writes, and the checks that they share."""
+"""A file for each format that export.py writes, and what they share.
 
-from typing import Any
+Each has write(export, path); read(path), which opens the result as the target program would; and
+own_files(path), which names the files there that an earlier export wrote.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeGuard
 
 from parts.errors import UserError
+from parts.interop.architecture import Architecture
+from parts.interop.hf_layout import Weights
 from parts.tokenizers.base import Tokenizer
+from parts.tokenizers.chat import Message, encode_prompt, reply_end_ids, template_of
+from parts.tokenizers.huggingface import HuggingFaceTokenizer
 from parts.tokenizers.sentencepiece import SentencePiece
 
+# Qwen's and Llama 3's tokenizers split text alike, but for how many digits go together.
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_SIGNS_AND_SPACES = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_SPLITTING_RULES = {  # llama.cpp's name for each series of steps
+    ("gpt-2's pattern",): "gpt-2",
+    ("single digits", "gpt-2's pattern"): "smollm",
+    (_WORDS + r"\p{N}" + _SIGNS_AND_SPACES, "bytes"): "qwen2",
+    (_WORDS + r"\p{N}{1,3}" + _SIGNS_AND_SPACES, "bytes"): "llama-bpe",
+}
 
-def refuse(target: str, features: dict[str, Any]) -> None:
+
+@dataclass
+class Export:
+    architecture: Architecture
+    weights: Weights  # under Hugging Face's names, each matrix as (outputs, inputs)
+    tokenizer: Tokenizer
+    tuned_to_chat: bool  # whether the run's data held conversations
+    dtype: str
+    card: str  # in Markdown
+
+    @property
+    def chat_template(self) -> str | None:
+        """None for a model that only continues text."""
+        return template_of(self.tokenizer) if self.tuned_to_chat else self.tokenizer.chat_template
+
+    @property
+    def end_ids(self) -> list[int]:
+        """Every id at which sample.py stops. The first is the one that the model was taught to write."""
+        tokenizer = self.tokenizer
+        if self.tuned_to_chat:
+            return reply_end_ids(tokenizer)
+        if tokenizer.imported or tokenizer.kind == "huggingface":
+            ends = [*tokenizer.end_ids, tokenizer.boundary_id]
+        else:  # in the data prepared here, a document ends where the next one begins
+            ends = [tokenizer.boundary_id, *tokenizer.end_ids]
+        if tokenizer.chat_template:
+            with suppress(UserError):  # a template that cannot be run here is still handed on
+                ends += reply_end_ids(tokenizer)
+        return [index for index in dict.fromkeys(ends) if index is not None]
+
+    @property
+    def prompts_begin_with_boundary(self) -> bool:
+        if self.chat_template:
+            with suppress(UserError):
+                prompt = encode_prompt(self.tokenizer, [Message(role="user", content="?")])
+                return int(prompt[0]) == self.tokenizer.boundary_id
+        return self.tokenizer.boundary_id is not None
+
+
+def refuse(target: str, features: Mapping[str, object]) -> None:
     """Fail, naming those of the `features` that are present."""
     if present := [feature for feature, is_present in features.items() if is_present]:
         raise UserError(
@@ -15,20 +74,35 @@ def refuse(target: str, features: dict[str, Any]) -> None:
         )
 
 
-def is_llama_bpe(tokenizer: Tokenizer) -> bool:
+def is_llama_bpe(tokenizer: Tokenizer) -> TypeGuard[SentencePiece]:
     """Whether it is a lossless sentencepiece BPE with Llama's layout of ids, which is what the targets implement."""
     if not isinstance(tokenizer, SentencePiece):
         return False
-    has_layout = (
-        tokenizer.pieces[:259] == [b""] * 3 + [bytes([byte]) for byte in range(256)] and tokenizer.boundary_id == 1
-    )
-    scores_are_ranks = all(
-        tokenizer.model.get_score(i).is_integer() for i in range(tokenizer.vocab_size)
-    )  # not unigram
+    specials_then_bytes = [b""] * 3 + [bytes([byte]) for byte in range(256)]
+    has_layout = tokenizer.pieces[:259] == specials_then_bytes and tokenizer.boundary_id == 1
+    # BPE's scores are ranks, and a unigram model's are log-probabilities.
+    is_bpe = all(tokenizer.model.get_score(index).is_integer() for index in range(tokenizer.vocab_size))
     awkward = "  a\n\n\tb  \ufb01"
-    return (
-        has_layout
-        and scores_are_ranks
-        and tokenizer.dummy_prefix
-        and tokenizer.decode(tokenizer.encode(awkward)) == awkward
-    )
+    is_lossless = tokenizer.decode(tokenizer.encode(awkward)) == awkward
+    return has_layout and is_bpe and is_lossless and tokenizer.dummy_prefix
+
+
+def splitting_rule(tokenizer: Tokenizer) -> str | None:
+    """llama.cpp's name for the way that a byte-level BPE splits words, if it is one of those known here."""
+    if not isinstance(tokenizer, HuggingFaceTokenizer):
+        return None
+    splitter = tokenizer.definition["pre_tokenizer"] or {"type": None}
+    steps = []
+    for step in splitter.get("pretokenizers", [splitter]):
+        if step["type"] == "ByteLevel" and not step.get("add_prefix_space"):
+            steps.append("gpt-2's pattern" if step.get("use_regex", True) else "bytes")
+        elif step["type"] == "Digits" and step["individual_digits"]:
+            steps.append("single digits")
+        elif step["type"] == "Split" and step["behavior"] == "Isolated":
+            steps.append(step["pattern"].get("Regex"))
+        else:
+            return None
+    rule = _SPLITTING_RULES.get(tuple(steps))
+    normalizer = tokenizer.definition["normalizer"]
+    is_qwens_nfc = rule == "qwen2" and normalizer == {"type": "NFC"}  # which llama.cpp does without
+    return rule if not normalizer or is_qwens_nfc else None

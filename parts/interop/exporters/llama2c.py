@@ -1,47 +1,48 @@
 """The model file that llama2.c's run.c reads, and its tokenizer beside it."""
 
+import math
 import struct
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from parts.interop.exporters import is_llama_bpe, refuse
-from parts.interop.hf_layout import interleave_rotary, is_gpt2
+from parts.interop.architecture import Architecture
+from parts.interop.exporters import Export, is_llama_bpe, refuse
+from parts.interop.hf_layout import Weights, reorder_rotary
+from parts.interop.reference import Reference
 from parts.tokenizers.base import SPACE_MARK
+from parts.tokenizers.sentencepiece import SentencePiece
 
-_ATTENTION = ("input_layernorm", "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj")
-_MLP = ("post_attention_layernorm", "mlp.gate_proj", "mlp.down_proj", "mlp.up_proj")
+_HEADER = struct.Struct("<7i")  # width, MLP width, layers, heads, KV heads, vocabulary, context
+_ROPE_TABLES = "rope tables"  # run.c skips them, so they are written as zeros
 
 
-def write(weights: dict[str, Tensor], settings: dict[str, Any], tokenizer: Any, path: Path, dtype: str) -> None:
-    refuse(
-        "llama2c",
-        {
-            f"{dtype} weights": dtype != "f32",
-            "the variant classic": is_gpt2(settings),
-            "a sliding window": settings["window"],
-            "qk_norm": settings["qk_norm"],
-            "a rope_theta other than 10000": settings.get("rope_theta", 10000) != 10000,
-            "a norm_eps other than 1e-5": settings["norm_eps"] != 1e-5,
-            f"this {tokenizer.kind} tokenizer": not is_llama_bpe(tokenizer),
-            "a vocabulary padded beyond the tokenizer's": settings["vocab_size"] != tokenizer.vocab_size,
-        },
-    )
-    tensors = [weights["model.embed_tokens.weight"]]
-    for part in _ATTENTION + _MLP:  # each kind of matrix for all layers, then the next kind
-        heads = {"self_attn.q_proj": settings["n_head"], "self_attn.k_proj": settings["n_kv_head"]}.get(part)
-        layers = (weights[f"model.layers.{i}.{part}.weight"] for i in range(settings["n_layer"]))
-        tensors += [interleave_rotary(weight, heads) if heads else weight for weight in layers]
-    unread_rope_tables = torch.zeros(settings["block_size"], settings["n_embd"] // settings["n_head"])
-    tensors += [weights["model.norm.weight"], unread_rope_tables]
-    tied = settings["tie_embeddings"]
-    shape = [settings[key] for key in ("n_embd", "mlp_hidden", "n_layer", "n_head", "n_kv_head")]
+def write(export: Export, path: Path) -> None:
+    architecture, tokenizer = export.architecture, export.tokenizer
+    unsupported = {
+        f"{export.dtype} weights": export.dtype != "f32",
+        "the variant classic": architecture.is_gpt2,
+        "a sliding window": architecture.window,
+        "qk_norm": architecture.qk_norm,
+        "a rope_theta other than 10000": architecture.rope_theta != 10000,
+        "a norm_eps other than 1e-5": architecture.norm_eps != 1e-5,
+        "rope_scaling": architecture.rope_scaling,
+        "qkv_bias": architecture.qkv_bias,
+        "a head_dim other than n_embd / n_head": not architecture.has_usual_head_dim,
+        f"this {tokenizer.kind} tokenizer": not is_llama_bpe(tokenizer),
+        "a vocabulary padded beyond the tokenizer's": architecture.vocab_size != tokenizer.vocab_size,
+    }
+    refuse("llama2c", unsupported)
+    assert isinstance(tokenizer, SentencePiece)
+    weights = reorder_rotary(export.weights, architecture, to_neighbours=True)
+    sizes = [architecture.n_embd, architecture.mlp_hidden, architecture.n_layer]
+    sizes += [architecture.n_head, architecture.n_kv_head]
+    sign = 1 if architecture.tie_embeddings else -1  # a negative vocabulary size says that a head comes last
     with open(path, "wb") as file:
-        # A negative vocabulary size says that a head of its own comes last.
-        file.write(struct.pack("<7i", *shape, settings["vocab_size"] * (1 if tied else -1), settings["block_size"]))
-        for tensor in tensors if tied else [*tensors, weights["lm_head.weight"]]:
+        file.write(_HEADER.pack(*sizes, sign * architecture.vocab_size, architecture.block_size))
+        for name, shape in _layout(architecture).items():
+            tensor = torch.zeros(shape) if name == _ROPE_TABLES else weights[name]
             file.write(tensor.numpy().astype("<f4").tobytes())
 
     texts = [tokenizer.model.id_to_piece(i).replace(SPACE_MARK, " ").encode() for i in range(tokenizer.vocab_size)]
@@ -50,3 +51,80 @@ def write(weights: dict[str, Tensor], settings: dict[str, Any], tokenizer: Any, 
         file.write(struct.pack("<i", max(map(len, texts))))
         for index, text in enumerate(texts):
             file.write(struct.pack("<fi", tokenizer.model.get_score(index), len(text)) + text)
+
+
+def _layout(architecture: Architecture) -> dict[str, tuple[int, ...]]:
+    """The file's tensors in order: one kind of matrix for all layers, then the next kind."""
+    width, hidden = architecture.n_embd, architecture.mlp_hidden
+    key_rows = architecture.n_kv_head * architecture.head_dim
+    in_each_layer = {
+        "input_layernorm": (width,),
+        "self_attn.q_proj": (width, width),
+        "self_attn.k_proj": (key_rows, width),
+        "self_attn.v_proj": (key_rows, width),
+        "self_attn.o_proj": (width, width),
+        "post_attention_layernorm": (width,),
+        "mlp.gate_proj": (hidden, width),
+        "mlp.down_proj": (width, hidden),
+        "mlp.up_proj": (hidden, width),
+    }
+    layout: dict[str, tuple[int, ...]] = {"model.embed_tokens.weight": (architecture.vocab_size, width)}
+    for kind, shape in in_each_layer.items():
+        for index in range(architecture.n_layer):
+            layout[f"model.layers.{index}.{kind}.weight"] = shape
+    layout["model.norm.weight"] = (width,)
+    layout[_ROPE_TABLES] = (architecture.block_size, architecture.head_dim)
+    if not architecture.tie_embeddings:
+        layout["lm_head.weight"] = (architecture.vocab_size, width)
+    return layout
+
+
+def read(path: Path) -> Reference:
+    """Raises ValueError for a file of another kind."""
+    width, hidden, layers, heads, kv_heads, vocab, context = np.fromfile(path, "<i4", 7).tolist()
+    if min(width, hidden, layers, heads, kv_heads, context) < 1 or layers * width**2 > path.stat().st_size:
+        raise ValueError(f"{path} has no llama2.c header")
+    architecture = Architecture(
+        is_gpt2=False,
+        vocab_size=abs(vocab),
+        block_size=context,
+        n_layer=layers,
+        n_head=heads,
+        n_kv_head=kv_heads,
+        n_embd=width,
+        head_dim=width // heads,
+        mlp_hidden=hidden,
+        tie_embeddings=vocab > 0,
+        norm_eps=1e-5,
+    )
+    weights: Weights = {}
+    with open(path, "rb") as file:
+        file.seek(_HEADER.size)
+        for name, shape in _layout(architecture).items():
+            if 4 * math.prod(shape) > path.stat().st_size:
+                raise ValueError(f"{path} is too short for its header")
+            weights[name] = torch.from_numpy(np.fromfile(file, "<f4", math.prod(shape)).reshape(shape))
+    return Reference(architecture, weights, rope_turns_neighbours=True)
+
+
+def own_files(path: Path) -> set[Path]:
+    """The format has no room for a mark, but llama2.c's own exporter fills the RoPE tables."""
+    try:
+        earlier = read(path)
+    except (OSError, ValueError):
+        return set()
+    if earlier.weights[_ROPE_TABLES].any():
+        return set()
+    tokenizer = path.with_suffix(".tokenizer.bin")
+    belongs = tokenizer.is_file() and _count_tokens(tokenizer.read_bytes()) == earlier.architecture.vocab_size
+    return {path, tokenizer} if belongs else {path}
+
+
+def _count_tokens(content: bytes) -> int | None:
+    """None unless it is a tokenizer's file, to the last byte."""
+    offset, count = 4, 0
+    while offset + 8 <= len(content):
+        _score, length = struct.unpack_from("<fI", content, offset)
+        offset += 8 + length
+        count += 1
+    return count if offset == len(content) else None

@@ -1,0 +1,57 @@
+"""The models that other programs know too: Llama and its near relatives, and GPT-2."""
+
+from dataclasses import asdict, dataclass, field, fields
+
+from configurator import Values
+from model import ModelConfig
+
+
+@dataclass
+class Architecture:
+    """All that decides such a model's logits, apart from its weights. The names are model.py's."""
+
+    is_gpt2: bool
+    vocab_size: int
+    block_size: int
+    n_layer: int
+    n_head: int
+    n_kv_head: int
+    n_embd: int
+    head_dim: int
+    mlp_hidden: int
+    tie_embeddings: bool
+    norm_eps: float
+    window: int = 0
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    rope_theta: float = 10000.0
+    rope_scaling: list[float] = field(default_factory=list)
+    exact_gelu: bool = False
+
+    @classmethod
+    def of(cls, config: ModelConfig, is_gpt2: bool) -> "Architecture":
+        shared = {entry.name: getattr(config, entry.name) for entry in fields(cls) if hasattr(config, entry.name)}
+        return cls(is_gpt2, **shared)
+
+    def settings(self) -> Values:
+        """As a checkpoint holds them."""
+        settings = asdict(self)
+        if settings.pop("is_gpt2"):
+            return settings | {"variants": "classic", "positions": "learned"}
+        del settings["exact_gelu"]
+        return settings | {"variants": ""}
+
+    @property
+    def family(self) -> str:
+        """Hugging Face's name for the plainest family that has what this model uses."""
+        if self.is_gpt2:
+            return "gpt2"
+        if self.qk_norm:
+            return "qwen3"
+        if self.qkv_bias:
+            return "qwen2"
+        return "mistral" if self.window else "llama"
+
+    @property
+    def has_usual_head_dim(self) -> bool:
+        return self.head_dim * self.n_head == self.n_embd
