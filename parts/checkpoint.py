@@ -8,7 +8,7 @@ import torch
 
 from model import Transformer
 from parts.assembly import build_model, model_settings
-from parts.checkpoint_file import Checkpoint, checkpoints_at, is_unfinished, read_file_or_run
+from parts.checkpoint_file import Checkpoint, DamagedCheckpoint, checkpoints_at, is_unfinished, read_file_or_run
 from parts.errors import UserError, note
 from parts.tokenizers.base import Tokenizer
 from parts.tokenizers.loading import load_tokenizer
@@ -20,10 +20,13 @@ def load_model(name: str, device: torch.device | str = "cpu") -> tuple[Transform
 
 
 def open_checkpoint(name: str) -> Checkpoint:
-    """A .pt file; a run folder's best.pt, else its latest.pt; or a Hugging Face model's folder or name."""
+    """A .pt file; a run folder's best.pt, else its latest.pt; nanoGPT's or llama2.c's; or a Hugging Face model."""
     path = Path(name).expanduser()
     if checkpoints_at(path):
-        saved = read_file_or_run(path)
+        try:
+            saved = read_file_or_run(path)
+        except DamagedCheckpoint as error:
+            return _open_other_programs(path, otherwise=error)
         if "shards" in saved:
             from parts.sharding import gather_tensors
 
@@ -32,6 +35,8 @@ def open_checkpoint(name: str) -> Checkpoint:
         unfinished = "; that run is unfinished" if is_unfinished(saved) else ""
         note(f"loaded {saved['file']}, from step {saved['step']:,}{f' of {steps:,}' if steps else ''}{unfinished}")
         return saved
+    if (path / "ckpt.pt").is_file() and not (path / "config.json").is_file():
+        return _open_other_programs(path, UserError(f"{path / 'ckpt.pt'} is damaged, or not nanoGPT's or llama2.c's"))
     # Only what cannot be a mistyped path is looked for on the Hub.
     has_local_parent = "/" in name and (path.parent.exists() or path.parent == Path("out"))
     is_hub_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.pt)", name) and not (path.exists() or has_local_parent)
@@ -42,6 +47,14 @@ def open_checkpoint(name: str) -> Checkpoint:
         note(f"loaded the Hugging Face model {name}")
         return saved
     raise UserError(f"there is no checkpoint at {name}. Train one with train.py, or name a run folder or a .pt file.")
+
+
+def _open_other_programs(path: Path, otherwise: UserError) -> Checkpoint:
+    from parts.interop.peer_checkpoints import import_checkpoint
+
+    if saved := import_checkpoint(path):
+        return saved
+    raise otherwise
 
 
 def model_of(saved: Checkpoint) -> Transformer:

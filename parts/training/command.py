@@ -29,6 +29,11 @@ def read_command(schema: type[_Settings]) -> tuple[Values, _Settings]:
     if given.get("init_from") == "resume":
         del given["init_from"]
         given["resume"] = True
+    has_nanogpts_names = given.get("wandb_project") == "owt" or given.get("wandb_run_name") == "gpt2-124M"
+    if has_nanogpts_names or given.keys() & {"always_save_checkpoint", "decay_lr", "bias", "eval_only", "backend"}:
+        from parts.interop.nanogpt_settings import translate
+
+        given = translate(given)
     if given.get("resume_from"):
         given = {"out_dir": str(Path(given["resume_from"]).parent)} | given | {"resume": True}
     if given.get("resume") and given.get("overwrite"):
