@@ -1,23 +1,29 @@
-"""Score a model on text or on a prepared dataset. Every token counts once, in windows of the model's context.
+"""Score a model on text, on conversations, on a prepared dataset, or on tasks.
 
 python evaluate.py --ckpt=out/mine --input=FILE --json
+python evaluate.py --ckpt=out/mine --tasks=piqa,hellaswag
 """
 
 import json
 import math
 import tempfile
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+from tqdm import tqdm
+
 from configurator import Count, configure
+from model import Transformer
 from parts import devices
-from parts.assembly import build_model
-from parts.checkpoint import open_checkpoint
-from parts.data.datasets import find_dataset, open_dataset
-from parts.data.encoding import encode_chunk
-from parts.data.shards import Shard, Tokens, token_type
-from parts.errors import UserError, note, run_script
+from parts.checkpoint import model_of, open_checkpoint
+from parts.checkpoint_file import Checkpoint
+from parts.data.datasets import open_dataset
+from parts.data.scored_text import share_found, tokenize
+from parts.data.shards import Tokens
+from parts.errors import UserError, note, printable, run_script
 from parts.fast_decoding import speed_up_decoding
 from parts.processes import World
 from parts.text.reading import Reader, Reading
@@ -29,9 +35,14 @@ from parts.training.evaluation import score_tokens
 @dataclass
 class Settings(Reading):
     ckpt: str = "out/stdlib"  # a run folder, a .pt file, or a Hugging Face name or folder
-    input: list | str = ""  # text, in any form that prepare.py reads
+    input: list | str = ""  # text or conversations, in any form that prepare.py reads
     dataset: str = ""  # or a prepared dataset; with neither, the one that the model was trained on
     split: Literal["val", "train"] = "val"  # of the dataset
+    block_size: Count = 0  # tokens in a window; 0 is the model's context
+    stride: Count = 0  # tokens between windows; 0 is block_size, and less gives each token more context
+    tasks: list[str] = field(default_factory=list)  # lm-eval's tasks, with commas between
+    task_dir: str = ""  # a folder of further task files
+    limit: Count = 0  # examples of each task; 0 takes all
     json: bool = False  # print the result as JSON
     batch_size: Count = 8  # windows in one forward pass
     int8: bool = False  # score the weights as sample.py --int8 rounds them
@@ -41,67 +52,127 @@ class Settings(Reading):
     def __post_init__(self) -> None:
         if self.batch_size < 1 or (self.input and self.dataset):
             raise ValueError("give either --input or --dataset, and a batch_size of at least 1")
+        if (self.task_dir or self.limit) and not self.tasks:
+            raise ValueError("task_dir and limit go with --tasks")
+        if isinstance(self.input, str) and self.input and _is_prepared(Path(self.input)):
+            self.dataset, self.input = self.input, ""
+
+    @property
+    def scores_text(self) -> bool:
+        return bool(self.input or self.dataset or not self.tasks)
 
 
-def _tokenize(cfg: Settings, tokenizer: Tokenizer, shard: Path) -> tuple[Tokens, float]:
-    reader, size = Reader(cfg.input, cfg), 0
-    with open(shard, "wb") as file:
-        for chunk in reader.chunks():
-            file.write(encode_chunk(tokenizer, chunk.text, chunk.first).data)
-            size += len(chunk.text.encode())
-    for reason, count in (+reader.skipped).items():
-        note(f"skipped {reason}: {count:,}")
-    return Tokens([Shard(shard, token_type(tokenizer.vocab_size))] if size else [], tokenizer), size
+def _is_prepared(folder: Path) -> bool:
+    return (folder / "meta.json").is_file() and any(folder.glob("train_*.bin"))
 
 
-def _open_split(name: str, split: str, tokenizer: Tokenizer) -> list[tuple[Tokens, float]]:
-    its_tokenizer, sources = open_dataset(name)
-    if its_tokenizer.fingerprint != tokenizer.fingerprint:
-        raise UserError(f"{name} has another tokenizer than the model. Give its text with --input instead.")
-    return [(getattr(source, split), source.bytes[split]) for source in sources]
+def _mention_idle_settings(cfg: Settings) -> None:
+    idle = {"split": "with --input"} if cfg.input else {entry.name: "without --input" for entry in fields(Reading)}
+    if not cfg.scores_text:
+        idle |= dict.fromkeys(("split", "block_size", "stride"), "on --tasks")
+    for key, reason in idle.items():
+        if getattr(cfg, key) != getattr(Settings, key):
+            note(f"warning: --{key} has no effect {reason}")
 
 
-def main() -> None:
-    cfg = configure(Settings)
-    world = World(devices.choose_device(cfg.device))
-    saved = open_checkpoint(cfg.ckpt)
-    model, tokenizer = (
-        build_model(saved["settings"], saved["model"]).to(world.device),
-        load_tokenizer(**saved["tokenizer"]),
-    )
-    if cfg.int8:
-        speed_up_decoding(model, int8=True)
-    if isinstance(cfg.input, str) and Path(cfg.input, "meta.json").is_file() and cfg.input and find_dataset(cfg.input):
-        cfg.dataset, cfg.input = cfg.input, ""
-    datasets = cfg.dataset or saved["settings"].get("dataset", "")
-    names = [datasets] if isinstance(datasets, str) else list(datasets)
-    if not cfg.input and any(not name or name.startswith("hf:") for name in names):
-        raise UserError("say what to score: text with --input, or a prepared dataset with --dataset.")
+def _own_datasets(saved: Checkpoint) -> list[str]:
+    """The prepared datasets that the model was trained on; none if it was imported, or trained on streams."""
+    dataset = saved["settings"].get("dataset", "")
+    names = [dataset] if isinstance(dataset, str) else list(dataset)
+    return [name for name in names if name and not name.startswith("hf:")]
 
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        devices.autocast(world.device, devices.choose_dtype(cfg.dtype, world.device)),
-    ):
-        if cfg.input:
-            texts = [_tokenize(cfg, tokenizer, Path(folder, "tokens.bin"))]
-        else:
-            texts = [text for name in names for text in _open_split(name, cfg.split, tokenizer)]
-        scores = [score_tokens(model.eval(), tokens, 0, cfg.batch_size, world) for tokens, _ in texts]
-    loss, correct, count = (float(sum(column)) for column in zip(*scores, strict=True))
+
+def _open_splits(cfg: Settings, saved: Checkpoint, tokenizer: Tokenizer) -> list[Tokens]:
+    own = _own_datasets(saved)
+    if not cfg.dataset and not own:
+        raise UserError("say what to score: text with --input, a prepared dataset with --dataset, or --tasks.")
+    splits, fingerprints = [], []
+    for name in [cfg.dataset] if cfg.dataset else own:
+        its_tokenizer, sources = open_dataset(name, tokenizer if name in own else None)
+        if not its_tokenizer.matches(tokenizer):
+            raise UserError(f"{name} has another tokenizer than the model. Give its text with --input instead.")
+        note(f"scoring the {cfg.split} split of {name}")
+        splits += [source.val if cfg.split == "val" else source.train for source in sources]
+        fingerprints += [source.fingerprint for source in sources]
+    if not cfg.dataset and "data" in saved and set(fingerprints) != set(saved["data"]["sources"]):
+        note("warning: the dataset has changed since the model was trained on it")
+    return splits
+
+
+def _warn_if_trained_on(text: Tokens, saved: Checkpoint, tokenizer: Tokenizer) -> None:
+    trained_on: list[Tokens] = []
+    for name in _own_datasets(saved):
+        with suppress(UserError):  # the dataset need not be on this machine
+            sources = open_dataset(name, tokenizer)[1]
+            trained_on += [s.train for s in sources if s.fingerprint in saved.get("data", {}).get("sources", ())]
+    if share_found(text, trained_on) >= 0.25:
+        note(
+            "warning: the model was trained on this text, or on much of it, so the score flatters it. "
+            "Give other text, or leave out --input to score the run's validation split."
+        )
+
+
+def _score_texts(cfg: Settings, model: Transformer, texts: list[Tokens], world: World) -> dict[str, float]:
+    length = cfg.block_size or model.config.block_size
+    if length > model.config.block_size or cfg.stride > length:
+        raise UserError(f"block_size can be at most the model's {model.config.block_size}, and stride at most that.")
+    windows = [tokens.in_windows(length, packed=False) for tokens in texts]
+    for each in windows:
+        if each.holds_conversations:
+            note(f"scoring the replies of {each.describe()}")
+            if cfg.stride:
+                raise UserError("a conversation is scored whole, in a window of its own. Leave out --stride.")
+    sums, size = np.zeros(3), sum(each.bytes for each in windows)
+    total = sum(each.scored for each in windows)
+    with tqdm(total=total, unit="token", unit_scale=True, disable=None, leave=False) as bar:
+        for tokens in texts:
+            sums += score_tokens(model, tokens, 0, cfg.batch_size, world, None, length, cfg.stride, bar.update)
+    loss, correct, count = sums.tolist()
     if not count:
-        raise UserError("there is nothing to score: the text has no token that could be predicted.")
-    size = round(sum(size for _, size in texts))
-    result = {
+        raise UserError("there is nothing to score: the input has no token that could be predicted.")
+    return {
         "loss": loss / count,
         "perplexity": math.exp(min(loss / count, 700)),
         "accuracy": correct / count,
         "bits_per_byte": loss / math.log(2) / size,
         "tokens": int(count),
-        "bytes": size,
+        "bytes": round(size),
     }
-    print(
-        json.dumps(result) if cfg.json else "\n".join(f"{key:14}{round(value, 4):,}" for key, value in result.items())
-    )
+
+
+def main() -> None:
+    cfg = configure(Settings)
+    _mention_idle_settings(cfg)
+    world = World(devices.choose_device(cfg.device))
+    dtype = devices.choose_dtype(cfg.dtype, world.device)
+    saved = open_checkpoint(cfg.ckpt)
+    model = model_of(saved).to(world.device)
+    tokenizer = load_tokenizer(**saved["tokenizer"])
+    if cfg.int8:
+        speed_up_decoding(model, int8=True)
+
+    scores: dict[str, float] = {}
+    tasks: dict[str, dict[str, float]] = {}
+    with tempfile.TemporaryDirectory() as folder, devices.autocast(world.device, dtype):
+        if cfg.input:
+            tokens = tokenize(Reader(cfg.input, cfg), tokenizer, Path(folder, "tokens.bin"))
+            _warn_if_trained_on(tokens, saved, tokenizer)
+            scores = _score_texts(cfg, model, [tokens], world)
+        elif cfg.scores_text:
+            scores = _score_texts(cfg, model, _open_splits(cfg, saved, tokenizer), world)
+        if cfg.tasks:
+            from parts.interop.tasks import score_tasks
+
+            tasks = score_tasks(model, tokenizer, cfg.tasks, cfg.task_dir, cfg.limit, cfg.batch_size)
+
+    if cfg.json:
+        origin = {"checkpoint": str(saved.get("file", cfg.ckpt)), "step": saved["step"] if "file" in saved else None}
+        print(json.dumps(origin | scores | ({"tasks": tasks} if tasks else {})))
+        return
+    for key, value in scores.items():
+        print(f"{key:14}{round(value, 4):,}")
+    for task, metrics in tasks.items():
+        print(printable(task) + ": " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
 
 
 if __name__ == "__main__":

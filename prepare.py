@@ -1,4 +1,4 @@
-"""Turn text into a tokenizer and shards of tokens for train.py.
+"""Turn text or conversations into a tokenizer and shards of tokens for train.py.
 
 python prepare.py --input=FILE|FOLDER|GLOB|hf:OWNER/NAME --out_dir=data/mine
 """
@@ -11,21 +11,22 @@ import shlex
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import numpy as np
 from tqdm import tqdm
 
 from configurator import Amount, Count, configure
 from parts.data import tokenizer_sources
 from parts.data.datasets import open_dataset
-from parts.data.encoding import encode_all, encode_chunk
+from parts.data.encoding import Encoded, encode_all, encode_chunk
 from parts.data.survey import HoldOut, Survey
-from parts.data.writer import Counts, Meta, Place, ShardWriter, check_content
+from parts.data.writer import Counts, Meta, Place, ShardWriter, check_content, unfinished_state
 from parts.errors import UserError, note, printable, run_script
 from parts.files import lock_folder
-from parts.text.documents import Chunk, content_hash
+from parts.text.documents import Chunk, excerpt
 from parts.text.reading import Reader, Reading
 from parts.tokenizers import training
 from parts.tokenizers.base import MAX_VOCAB, Tokenizer
@@ -33,7 +34,7 @@ from parts.tokenizers.base import MAX_VOCAB, Tokenizer
 
 @dataclass
 class Settings(Reading):
-    input: list | str = ""  # a file, folder or glob (or a list), or hf:OWNER/NAME; by default Python's own library
+    input: list | str = ""  # a file, folder or glob (or a list), or hf:OWNER/NAME[@REVISION]; else Python's library
     out_dir: str = "data/stdlib"  # where the dataset goes
     val_input: list | str = ""  # validation text; without it, part of the input is held out
     val_fraction: Amount = 0.01  # how much is held out
@@ -65,30 +66,79 @@ class Settings(Reading):
 
             location, subset, split = parse_name(str(self.input))
             self.input = f"hf:{location}:{self.subset or subset}:{self.split or split}"
-            self.val_input = (
-                f"hf:{location}:{self.subset or subset}:{self.val_split}" if self.val_split else self.val_input
-            )
+            if self.val_split:
+                self.val_input = f"hf:{location}:{self.subset or subset}:{self.val_split}"
+
+
+def _mention_idle_settings(cfg: Settings) -> None:
+    idle = {"val_fraction": "validation text that is given"} if cfg.val_input else {}
+    if cfg.tokenizer not in ("bpe", "lengthmax"):
+        idle["vocab_size"] = f"--tokenizer={cfg.tokenizer}"
+    if cfg.tokenizer not in tokenizer_sources.TRAINABLE:
+        idle["tokenizer_sample_mb"] = f"--tokenizer={cfg.tokenizer}"
+    for key, reason in idle.items():
+        if getattr(cfg, key) != getattr(Settings, key):
+            note(f"warning: --{key} has no effect with {reason}")
+
+
+def _open_inputs(cfg: Settings, out_dir: Path) -> list[Reader]:
+    """The input, and the val_input if there is one. An unfinished dataset keeps the Hub commit that it began with."""
+    commits = unfinished_state(out_dir).get("versions", {})
+    readers = [Reader(cfg.input, cfg, cfg.domain_field, out_dir, commits.get(str(cfg.input), ""))]
+    if cfg.val_input:
+        hub = readers[0].hub
+        commit = hub.commit if hub and cfg.val_split else commits.get(str(cfg.val_input), "")
+        readers.append(Reader(cfg.val_input, cfg, cfg.domain_field, out_dir, commit))
+    return readers
 
 
 def _recipe(cfg: Settings, readers: list[Reader], tokenizer: Tokenizer | None) -> str:
     """Equal for commands that make the same dataset."""
-    ignored = ("input", "val_input", "out_dir", "workers", "overwrite")
+    ignored = ["input", "val_input", "out_dir", "workers", "overwrite"]
+    # Settings that came after the first release count only when they are set, so that its recipes still hold.
+    later = ("format", "document", "header_line", "quotes", "special_tokens")
+    ignored += [key for key in later if getattr(cfg, key) == getattr(Settings, key)]
     settings = {key: value for key, value in asdict(cfg).items() if key not in ignored}
-    settings |= {"tokenizer": tokenizer.fingerprint} if tokenizer else {}
+    if tokenizer:
+        settings["tokenizer"] = tokenizer.fingerprint
     return hashlib.sha256(json.dumps([settings, [r.fingerprint() for r in readers]]).encode()).hexdigest()[:32]
 
 
-def _made_before(out_dir: Path, recipe: str) -> Meta | None:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        meta = json.loads((out_dir / "meta.json").read_bytes())
-        if meta["fingerprints"]["recipe"] == recipe:
-            return meta
-    return None
+def _is_up_to_date(out_dir: Path, recipe: str, versions: dict[str, str], tokenizer: Tokenizer | None) -> bool:
+    """Whether this command made the dataset that is there. If so, and it is damaged or outdated, that is an error."""
+    try:
+        meta: Meta = json.loads((out_dir / "meta.json").read_bytes())
+        if meta["fingerprints"]["recipe"] != recipe:
+            return False
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+    stored, sources = open_dataset(str(out_dir.absolute()))  # names any shard that has gone missing
+    if tokenizer and (not stored.matches(tokenizer) or (stored.boundary_id is None) != (tokenizer.boundary_id is None)):
+        return False
+    for name, version in meta.get("versions", {}).items():
+        if versions.get(name, version) != version:
+            raise UserError(
+                f"{name} has changed since {out_dir} was made from its version {version}. "
+                "Go on using that dataset, or make it anew with --overwrite."
+            )
+    check_content(out_dir, meta)
+    if "read" not in meta:
+        start = sources[0].train.read(np.array([0]), 50)[0]
+        note(
+            f"{out_dir} has no record of the field or the Hub commit that was read. It begins "
+            f"{excerpt(stored.decode(start[start >= 0]))}. If that is not your text, add --overwrite"
+        )
+    return True
 
 
-def _train_tokenizer(cfg: Settings, survey: Survey, sample: list[str]) -> Tokenizer:
-    if cfg.tokenizer == "char":  # one long text has no use for a boundary
-        return training.character_tokenizer(survey.alphabet, with_boundary=survey.documents > 1)
+def _train_tokenizer(cfg: Settings, survey: Survey, sample: list[str], for_conversations: bool) -> Tokenizer:
+    if cfg.tokenizer == "char":
+        if for_conversations:
+            from parts.tokenizers.chat import TEMPLATE_TEXT
+
+            survey.alphabet.update(TEMPLATE_TEXT)
+        # One long text has no use for a boundary.
+        return training.character_tokenizer(survey.alphabet, with_boundary=survey.documents > 1 or for_conversations)
     note(f"training a {cfg.tokenizer} tokenizer on {sum(map(len, sample)):,} characters")
     if cfg.tokenizer == "bpe":
         tokenizer = training.train_bpe(sample, cfg.vocab_size)
@@ -108,7 +158,7 @@ def _labelled_chunks(
     offset, document, repeats = place["offset"], place["document"], place["repeats"]
     for chunk in reader.chunks(place["bookmark"]):
         here = Place(bookmark=chunk.bookmark, offset=offset, document=document, repeats=repeats)
-        document = content_hash(chunk.text) if chunk.first else document
+        document = chunk.identity() if chunk.first else document
         if document in in_val:
             repeats += chunk.first
         else:
@@ -130,12 +180,24 @@ def _begin(cfg: Settings, readers: list[Reader], tokenizer: Tokenizer | None, wr
     if tokenizer is None:
         in_val = set()
         for chunk in _validation_chunks(readers):
-            in_val.add(content_hash(chunk.text))
+            in_val.add(chunk.identity())
             survey.alphabet.update(chunk.text if survey.wants_alphabet else "")
-        tokenizer = _train_tokenizer(cfg, survey, survey.training_sample(hold_out, in_val))
+        tokenizer = _train_tokenizer(
+            cfg, survey, survey.training_sample(hold_out, in_val), readers[0].holds_conversations
+        )
+    if readers[0].holds_conversations:
+        from parts.tokenizers.chat import reply_end_ids
+
+        reply_end_ids(tokenizer)  # refuses a tokenizer that cannot end a turn
     writer.begin(tokenizer)
     for chunk in _validation_chunks(readers):
-        writer.add("val", chunk, encode_chunk(tokenizer, chunk.text, chunk.first))
+        if bool(chunk.turns) != readers[0].holds_conversations:
+            raise UserError("of --input and --val_input, one holds conversations and the other plain text.")
+        encoded = encode_chunk(tokenizer, chunk, cfg.special_tokens)
+        if encoded.fault:
+            readers[1].reject(chunk.where, encoded.fault)
+        else:
+            writer.add("val", chunk, encoded)
     writer.state["hold_out"] = asdict(hold_out)
     writer.state["chars"] = survey.chars if survey.complete else None
     writer.state["place"] = Place(bookmark=None, offset=0, document=0, repeats=0)
@@ -150,24 +212,30 @@ def _write_shards(cfg: Settings, readers: list[Reader], tokenizer: Tokenizer, wr
     state = writer.state
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = cfg.workers or min(cores, 1 + (state["chars"] or 10**9) // 4_000_000)  # each takes a moment to start
-    in_val = {content_hash(chunk.text) for chunk in _validation_chunks(readers) if chunk.first}
+    in_val = {chunk.identity() for chunk in _validation_chunks(readers) if chunk.first}
     chunks = _labelled_chunks(readers[0], HoldOut(**state["hold_out"]), in_val, state["place"])
-    done, pause = state["place"]["offset"], 0.1 if sys.stderr.isatty() else 30  # a log keeps every redrawing
+    pause = 0.1 if sys.stderr.isatty() else 30  # a log keeps every redrawing
+    done = state["place"]["offset"]
     with tqdm(total=state["chars"], initial=done, unit="char", unit_scale=True, mininterval=pause) as bar:
-        for (split, place), chunk, tokens in encode_all(chunks, tokenizer, workers):
+        for (split, place), chunk, encoded in encode_all(chunks, tokenizer, cfg.special_tokens, workers):
             if writer.finished_a_shard and place:
                 state["place"] = place
                 writer.save_state()
             room = cfg.max_tokens - state["train_tokens"]
-            if cfg.max_tokens and split == "train" and len(tokens) > room:
-                if room > 1:  # more than a boundary
-                    writer.add(split, chunk._replace(text=tokenizer.decode(tokens[:room])), tokens[:room])
+            if cfg.max_tokens and split == "train" and len(encoded.tokens) > room:
+                if room > 1 and not chunk.turns:  # more than a boundary fits
+                    kept = encoded.tokens[:room]
+                    writer.add(split, chunk._replace(text=tokenizer.decode(kept)), Encoded(kept))
                 break
-            writer.add(split, chunk, tokens)
+            if encoded.fault:
+                readers[0].reject(chunk.where, encoded.fault)
+            else:
+                writer.add(split, chunk, encoded)
             bar.update(len(chunk.text))
+    more = "conversations with different opening prompts" if readers[0].holds_conversations else "text"
     for split, way_out in (("train", "other than the validation text"), ("val", "or raise --val_fraction")):
         if writer.totals(split)["tokens"] < 2:
-            raise UserError(f"the {split} split needs at least 2 tokens and has fewer. Give more text, {way_out}.")
+            raise UserError(f"the {split} split needs at least 2 tokens and has fewer. Give more {more}, {way_out}.")
     writer.seal(tokenizer)
 
 
@@ -176,13 +244,16 @@ def _summarise(meta: Meta, out_dir: Path, skipped: Counter[str]) -> None:
     for name, domain in meta["domains"].items():
         if name:
             rows |= {f"train {printable(name)}": domain["train"], f"val {printable(name)}": domain["val"]}
+    unit = "conversation" if meta.get("replies") else "document"
     for name, counts in rows.items():
         documents, tokens = counts["documents"], counts["tokens"]
         print(
-            f"{name}: {documents:,} documents, {tokens:,} tokens, {counts['bytes'] / max(1, tokens):.2f} bytes a "
-            f"token, mean document length {tokens / max(1, documents):,.0f} tokens"
+            f"{name}: {documents:,} {unit}s, {tokens:,} tokens, {counts['bytes'] / max(1, tokens):.2f} bytes a "
+            f"token, mean {unit} length {tokens / max(1, documents):,.0f} tokens"
         )
     print(f"vocabulary: {meta['vocab_size']:,} ids, {meta['vocab_used'] / meta['vocab_size']:.1%} of them used")
+    for name, version in meta.get("versions", {}).items():
+        print(f"{name} was read at version {version}")
     for reason, count in skipped.items():
         print(f"skipped {reason}: {count:,}")
     run_dir = Path("out") / out_dir.resolve().name
@@ -196,16 +267,21 @@ def main() -> None:
     out_dir = Path(cfg.out_dir).expanduser()
     if not cfg.input:
         note("no --input given: using the source of Python's standard library, a file a document")
-    readers = [Reader(name, cfg, cfg.domain_field, out_dir) for name in [cfg.input, *filter(None, [cfg.val_input])]]
-    trained = cfg.tokenizer in tokenizer_sources.TRAINABLE
-    tokenizer = None if trained else tokenizer_sources.existing_tokenizer(cfg.tokenizer)
+    _mention_idle_settings(cfg)
+    readers = _open_inputs(cfg, out_dir)
+    is_trained_here = cfg.tokenizer in tokenizer_sources.TRAINABLE
+    tokenizer = None if is_trained_here else tokenizer_sources.existing_tokenizer(cfg.tokenizer)
     recipe = _recipe(cfg, readers, tokenizer)
-    if not cfg.overwrite and (meta := _made_before(out_dir, recipe)):
-        open_dataset(str(out_dir.absolute()))  # names any shard that has gone missing
-        check_content(out_dir, meta)
+    versions = {reader.hub.name: reader.hub.version() for reader in readers if reader.hub}
+    if not cfg.overwrite and _is_up_to_date(out_dir, recipe, versions, tokenizer):
         return print(f"{out_dir} is up to date")
 
-    with lock_folder(out_dir), closing(ShardWriter(out_dir, recipe, cfg.shard_tokens, cfg.overwrite)) as writer:
+    with (
+        lock_folder(out_dir),
+        closing(ShardWriter(out_dir, recipe, versions, cfg.shard_tokens, cfg.overwrite)) as writer,
+    ):
+        for name, reader in zip(("input", "val_input"), readers, strict=False):
+            reader.layouts = writer.state.setdefault("read", {}).setdefault(name, [])
         if "place" not in writer.state:
             _write_shards(cfg, readers, _begin(cfg, readers, tokenizer, writer), writer)
         elif "meta" not in writer.state:  # with it, only moving into place was left to do

@@ -97,7 +97,7 @@ def main() -> None:
         )
         with torch.no_grad():
             total = sum(summed_loss(rows.to(device)).item() for rows in windows.split(cfg.batch_size))
-        result |= {"loss": total / source.val.targets, "bits_per_byte": total / math.log(2) / source.bytes["val"]}
+        result |= {"loss": total / source.val.targets, "bits_per_byte": total / math.log(2) / source.val.bytes}
     print(json.dumps(result))
 
 

@@ -1,10 +1,13 @@
 import json
 import os
 import pickle
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -234,3 +237,47 @@ def test_a_running_job_stops_when_its_dataset_is_replaced(dataset, tmp_path):
     other = write_text(tmp_path / "other.txt", stories(400, 5))
     run("prepare.py", "--overwrite", input=other, out_dir=folder, tokenizer=dataset, shard_tokens=5000)
     job.is_refused(".bin", "Restore the dataset")
+
+
+def test_what_was_read_is_shown_and_recorded_without_escape_sequences(tmp_path):
+    records = [{"url": f"http://a/{n}", "page": {"body": f"\x1b[2J{text}"}} for n, text in enumerate(stories(40))]
+    out_dir = tmp_path / "my data"
+    process = run(
+        "prepare.py",
+        input=write_jsonl(tmp_path / "wiki_00", records),
+        out_dir=out_dir,
+        tokenizer="char",
+        vocab_size=300,
+    )
+    assert "as jsonl: the field page.body" in process.err and stories(1)[0][:15] in process.err
+    assert "\x1b" not in process.err + process.out and "--vocab_size has no effect" in process.err
+    assert f"--dataset={out_dir}" in shlex.split(process.out.splitlines()[-1])
+    (layout,) = meta_of(out_dir)["read"]["input"]
+    assert (layout["format"], layout["field"], layout["start"]) == ("jsonl", "page.body", records[0]["page"]["body"])
+
+
+def test_special_tokens_are_text_unless_asked_for(dataset, tmp_path):
+    source = write_text(tmp_path / "a.txt", [f"{text}</s>" for text in stories(40)])
+    for asked in (False, True):
+        run("prepare.py", "--overwrite", input=source, out_dir=tmp_path / "d", tokenizer=dataset, special_tokens=asked)
+        ids = np.frombuffer(b"".join(shards_of(tmp_path / "d").values()), "<u2")
+        assert (ids == 2).sum() == 40 * asked
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the workers in /proc")
+def test_a_killed_worker_gives_a_message(dataset, tmp_path):
+    source = write_text(tmp_path / "a.txt", stories(2000) * 30)
+    process = Process("prepare.py", input=source, out_dir=tmp_path / "d", tokenizer=dataset, workers=2)
+
+    def workers():
+        found = []
+        for folder in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                is_child = f"PPid:\t{process.process.pid}\n" in (folder / "status").read_text()
+                if is_child and b"spawn_main" in (folder / "cmdline").read_bytes():
+                    found.append(int(folder.name))
+        return found
+
+    wait_until(lambda: len(workers()) == 2)
+    os.kill(workers()[0], signal.SIGKILL)
+    process.is_refused("worker was killed", "--workers")

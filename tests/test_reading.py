@@ -5,13 +5,15 @@ import io
 import json
 import lzma
 
+import pandas
 import pyarrow
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 from helpers import stories
 
 from parts.errors import UserError
-from parts.text import records
+from parts.text import json_records, records
 from parts.text.reading import Reader, Reading
 
 DOCUMENTS = [
@@ -25,6 +27,8 @@ DOCUMENTS.append("long " * 250_000 + "end")
 ROWS = [{"id": f"doc-{n}", "Text": text} for n, text in enumerate(DOCUMENTS)]
 PLAIN = " \n<|endoftext|>\n\n".join(DOCUMENTS) + "<|endoftext|>\n"
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:abab\nsize 3000000\n"
 
 
 def table(delimiter, columns=("id", "Text")):
@@ -62,6 +66,9 @@ FILES = {
     "one column.csv": table(";", ["Text"]).encode(),
     "a.tsv": table("\t").encode("utf-16"),
     "a.parquet": parquet(),
+    "wiki_00": JSONL.encode(),
+    "lines.txt.gz": gzip.compress(JSONL.encode()),
+    "00001": parquet(),
     "a.parquet.gz": gzip.compress(parquet()),
 }
 
@@ -79,7 +86,7 @@ def test_the_same_documents_however_they_were_saved(tmp_path, name):
     assert read(tmp_path / name)[0] == DOCUMENTS
 
 
-def test_what_is_skipped_is_counted(tmp_path):
+def test_what_is_skipped_is_counted_and_files_are_named(tmp_path, capsys):
     for name, data in {
         "a.jsonl": FILES["a.jsonl"],
         ".hidden": b"x",
@@ -89,6 +96,8 @@ def test_what_is_skipped_is_counted(tmp_path):
         (tmp_path / name).write_bytes(data)
     counts = {"records without text": 4, "blank documents": 2, "hidden files or folders": 1, "binary files": 1}
     assert read(tmp_path) == (DOCUMENTS, counts)
+    said = capsys.readouterr().err
+    assert "image.png" in said and ".hidden" in said
 
 
 def test_folders_and_globs_are_read_in_a_fixed_order(tmp_path):
@@ -112,7 +121,12 @@ def test_folders_and_globs_are_read_in_a_fixed_order(tmp_path):
         ),
         ("a.jsonl", b'{"text": "a"}\n{"text": "\xe9"}', "line 2: undecodable", ["a"]),
         ("a.jsonl", b'{"text": "a"}\n{"text": "\\ud83d"}', "line 2: half of", ["a"]),
-        ("a.jsonl", b'{"text": "a"}\n{"text": ["b"]}', "line 2: .*list", ["a"]),
+        ("a.jsonl", b'{"text": "a"}\n{"text": 7}', "line 2: .*int", ["a"]),
+        ("a.json", b'{"notes": [{"text": "a"}, {"text": "b"}, {"text": {"c": 1}}]}', "record 3 .*dict", ["a", "b"]),
+        ("a.txt", "\u4e2d\u6587".encode("gbk"), "not UTF-8. Name the file's --encoding, or", None),
+        ("a.txt", LFS_POINTER, "this is a Git LFS pointer.*git lfs pull", None),
+        ("a.parquet", LFS_POINTER, "this is a Git LFS pointer", None),
+        ("a.jsonl.gz", LFS_POINTER, "this is a Git LFS pointer", None),
         ("a.csv", b"id,text\n1,a\n2,b,c\n3,d", "line 3: 3 fields", ["a", "d"]),
         ("a.csv", b'id,text\n1,a\n2,"b\n3,d', "line 3: invalid CSV", ["a"]),
         ("a.csv", b"this line is no header\nnor is this one here", "not a header", None),
@@ -123,7 +137,7 @@ def test_folders_and_globs_are_read_in_a_fixed_order(tmp_path):
         ("a.parquet", parquet()[:-20], "cannot read .*a.parquet", None),
         ("a.pdf", bytes(range(256)), "is not text", None),
     ],
-    ids=range(14),
+    ids=range(19),
 )
 def test_faults_are_named_with_their_place(tmp_path, name, data, message, when_skipping):
     (tmp_path / name).write_bytes(data)
@@ -147,3 +161,170 @@ def test_a_record_beyond_the_limit_is_refused(tmp_path, monkeypatch, name):
     (tmp_path / name).write_bytes(FILES[name])
     with pytest.raises(UserError, match="over the limit of 100,000"):
         read(tmp_path / name)
+
+
+TALES = [" ".join(text.split()) for text in stories(30)]
+WORDS = [first + second for first in ("Ama", "Belo", "Cori", "Duna", "Esti") for second in ("ra", "lin", "th", "vo")]
+
+
+def lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def each(make, texts=TALES):
+    return [make(text, n) for n, text in enumerate(texts)]
+
+
+def rows(template, texts=TALES):
+    return "".join(template.format(text=text, n=n) + "\n" for n, text in enumerate(texts))
+
+
+FRAME = pandas.DataFrame({"id": range(len(TALES)), "body": TALES})
+TITLED = each(lambda text, n: {"title": f"Tale {n}", "body": text})
+LAYOUTS = {
+    "nested.jsonl": lines(each(lambda text, n: {"url": f"https://example.org/{n}", "article": {"words": text}})),
+    "titled.jsonl": lines(TITLED),
+    "mime.jsonl": lines(each(lambda text, n: {"content": "text/html", "body": text})),
+    "caption.jsonl": lines(each(lambda text, n: {"text": f"Tale {n}", "body": text})),
+    "with html.jsonl": lines(each(lambda text, n: {"html": f"<p class='a b'>{text}</p>" * 5, "text": text})),
+    "hashes.jsonl": lines(each(lambda text, n: {"sha": f"a{n}" * 200, "tags": ["old", "tale"], "tale": text})),
+    "parts.json": json.dumps(
+        {
+            "name": "group",
+            "messages": each(
+                lambda text, n: {"from": "A", "text": [text[:9], {"type": "bold", "text": text[9:]}] if n % 3 else text}
+            ),
+        }
+    ),
+    "ended.jsonl": lines(each(lambda text, n: {"text": text + "<|endoftext|>\n"})),
+    "all in one.jsonl": lines([{"text": " <|endoftext|> ".join(TALES)}]),
+    "strings.json": json.dumps({"name": "My own tales", "tales": TALES}),
+    "deep.json": json.dumps({"status": "all is well", "result": {"count": 30, "items": TITLED}}),
+    "by id.json": json.dumps({f"tale-{n}": text for n, text in enumerate(TALES)}),
+    "columns.json": json.dumps(FRAME.to_dict("list")),
+    "pandas named index.json": FRAME.set_index(FRAME["id"].map("row{}".format)).to_json(),
+    **{f"pandas {how}.json": FRAME.to_json(orient=how) for how in ("columns", "index", "split", "table", "records")},
+    "pretty.json": "".join(json.dumps(record, indent=1) for record in TITLED),
+    "no extension": json.dumps(TITLED, indent=1),
+    "title.csv": "My tales,\nid,text\n" + rows("{n},{text}"),
+    "titles.csv": "Tales, as exported\n\nAuthor;Old Tom\n;\nNo.;Text\n" + rows("{n};{text}"),
+    "title and own names.csv": "My tales,,\n,,\nnumber,mood,tale\n" + rows("{n},glad,{text}"),
+    "title and one column.csv": "My tales\ntext\n" + rows("{text}"),
+    "one column.csv": "Tale\n" + rows("{text}"),
+    "index.csv": FRAME.to_csv(),
+    "unnamed.csv": FRAME["body"].rename(0).to_csv(),
+    "label first.tsv": "kind\ttale\n" + rows("story\t{text}"),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_the_text_is_found_wherever_it_is(tmp_path, name):
+    (tmp_path / name).write_text(LAYOUTS[name], "utf-8")
+    assert read(tmp_path / name)[0] == TALES
+
+
+POEMS = each(lambda text, n: {"author": "\u82b1\u5bb6", "name": f"Song {n}", "verses": text.split(". ")})
+HALVES = each(lambda text, n: {"a": {"left": text}, "right": text.upper()})
+SUMS = [f"{n}+{n}={2 * n}" for n in range(30)]
+PROTEINS = [(word * 40).upper() for word in WORDS]
+SPOKEN = ['"Hello," she said.', "Plain.", '"Come in."']
+OPEN_QUOTE = ["Plain.", '"It begins', "and goes on", 'and ends."', "Plain again."]
+CODE = ["def f():\n\treturn 1", 'say("a\tb")']
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "refusal", "options", "expected"),
+    [
+        ("a.json", json.dumps(POEMS), "", {}, [text.replace(". ", "\n") for text in TALES]),
+        ("a.jsonl", lines(each(lambda text, n: {"text": text, "by": "a small script"}, SUMS)), "", {}, SUMS),
+        ("a.jsonl", lines(each(lambda text, n: {"name": f"heat shock {n}", "seq": text}, PROTEINS)), "", {}, PROTEINS),
+        ("a.jsonl", lines(each(lambda text, n: {"id": f"x{n}", "who": text}, WORDS)), "", {}, WORDS),
+        ("a.jsonl", lines(HALVES), "a.left has 50% .*right has 50%", {"text_field": "a.left"}, TALES),
+        ("a.jsonl", lines(HALVES), "", {"text_field": "right,A.Left"}, [f"{t.upper()}\n\n{t}" for t in TALES]),
+        ("a.jsonl", lines(each(lambda _, n: {"id": f"c_{n}", "set": "train", "ids": [n]})), "cannot tell", None, None),
+        (
+            "a.json",
+            json.dumps({"train": TITLED, "test": TITLED[:20]}),
+            "train.body",
+            {"text_field": "train.body"},
+            TALES,
+        ),
+        ("a.json", json.dumps({"data": TITLED}), "", {"text_field": "title"}, [row["title"] for row in TITLED]),
+        ("a.csv", rows("{n},Song number {n},{text}"), "header is missing", {"header_line": 0}, TALES),
+        ("a.csv", rows("story,{text}"), "header is missing", {"header_line": 0}, TALES),
+        ("a.csv", rows("{text}", WORDS), "header is missing.*--header_line=0", {"header_line": 0}, WORDS),
+        ("a.csv", "Elf\n" + rows("{text}", WORDS), "--header_line=1", {"header_line": 1}, WORDS),
+        ("a.csv", "elf\n" + rows("{text}", WORDS), "", {}, WORDS),
+        ("a.csv", "sentence\n" + rows("Well, {text}"), "", {}, [f"Well, {text}" for text in TALES]),
+        ("a.tsv", "id\ttext\n" + rows("{n}\t{text}", SPOKEN), "line 2: .*--quotes=false", {"quotes": False}, SPOKEN),
+        (
+            "a.tsv",
+            "id\ttext\n" + rows("{n}\t{text}", OPEN_QUOTE),
+            "line 3: .*--quotes=false",
+            {"quotes": False},
+            OPEN_QUOTE,
+        ),
+        (
+            "a.tsv",
+            "text\tid\n" + rows("{text}\t{n}", OPEN_QUOTE),
+            "line 3: .*--quotes=false",
+            {"quotes": False},
+            OPEN_QUOTE,
+        ),
+        ("a.tsv", pandas.DataFrame({"text": CODE}).to_csv(sep="\t"), "", {}, CODE),
+        ("a.txt", rows("{text}\n", WORDS), "", {"document": "line"}, WORDS),
+        ("a.jsonl", lines([{"text": "\n".join(WORDS)}]), "", {"document": "line"}, WORDS),
+        ("a.txt", lines(TITLED), "", {"format": "text"}, [lines(TITLED)]),
+        ("a.dat", "id|text\n" + rows("{n}|{text}"), "", {"format": "csv"}, TALES),
+    ],
+    ids=range(23),
+)
+def test_what_could_be_misread_is_read_rightly_or_asked_about(tmp_path, name, data, refusal, options, expected):
+    (tmp_path / name).write_text(data, "utf-8")
+    for skip_bad in (False, True) if refusal else ():
+        with pytest.raises(UserError, match=refusal):
+            read(tmp_path / name, skip_bad=skip_bad)
+    if expected:
+        assert read(tmp_path / name, **options)[0] == expected
+
+
+def test_a_wrapped_list_may_be_longer_than_a_record(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "MAX_RECORD_CHARS", 2**21)
+    monkeypatch.setattr(json_records, "_HELD_CHARS", 2**16)
+    many, path = TITLED * 1000, tmp_path / "a.json"
+    for wrapped in ({"v": 1, "data": many, "n": 2}, {"a": {"b": many}}, {"name": "Tales", "tales": TALES * 1000}):
+        path.write_text(json.dumps(wrapped))
+        assert path.stat().st_size > 2**21 and read(path)[0] == TALES * 1000
+    path.write_text(json.dumps({"test": many[1:], "train": many}))
+    with pytest.raises(UserError, match="both test and train"):
+        read(path)
+    assert read(path, text_field="train.body")[0] == TALES * 1000
+
+
+def test_arrow_files_and_saved_datasets(tmp_path, capsys):
+    import datasets
+
+    train, test = (datasets.Dataset.from_dict({"body": texts}) for texts in (TALES, stories(5, 1)))
+    train.save_to_disk(tmp_path / "one", num_shards=2)
+    datasets.load_from_disk(tmp_path / "one").map(lambda row: {"body": "a cached result"})
+    datasets.DatasetDict(train=train, test=test).save_to_disk(tmp_path / "both")
+    pyarrow.feather.write_feather(FRAME, tmp_path / "a.feather", chunksize=7)
+    for name in ("one", "both", "a.feather"):
+        assert read(tmp_path / name)[0] == TALES
+    assert f"skipping {tmp_path / 'both' / 'test'}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("plain.txt", {"text_field": "a"}), ("a.parquet", {"encoding": "cp1252"}), ("a.jsonl", {"quotes": False})],
+)
+def test_a_flag_without_effect_is_mentioned(tmp_path, capsys, name, options):
+    (tmp_path / name).write_bytes(FILES[name])
+    Reader(str(tmp_path / name), Reading(**options))
+    assert f"--{next(iter(options))} has no effect" in capsys.readouterr().err
+
+
+def test_whitespace_of_any_length_is_kept_within_a_document_and_dropped_beside_a_separator(tmp_path):
+    gap = " \n" * 1_200_000
+    (tmp_path / "a.txt").write_text(f"{gap}a{gap}b{gap}<|endoftext|>{gap}<|endoftext|>c{gap}")
+    assert read(tmp_path / "a.txt") == ([f"{gap}a{gap}b", f"c{gap}"], {"blank documents": 1})

@@ -131,8 +131,7 @@ def test_ranks_are_disjoint_skip_validation_and_go_round_again(sources, dataset,
         return [tokenizer.decode(part) for part in np.split(ids, np.flatnonzero(ids == 1))[1:-1]]
 
     for rank in range(size):
-        world = World(torch.device("cpu"))
-        world.rank, world.size = rank, size
+        world = World(torch.device("cpu"), rank, size)
         stream = streams._Stream(sources["web"], tokenizer, Settings(block_size=16), world)
         held_out = stream.hold_out(300).val
         stream.seek([0, 0, 0, 0])

@@ -146,7 +146,7 @@ def test_evaluate_scores_every_token_once(trained, tmp_path):
     expected["accuracy"] = (logits.argmax(-1) == ids[1:]).float().mean().item()
     expected["bits_per_byte"] = loss * (len(ids) - 1) / math.log(2) / size
     result = run("evaluate.py", "--json", ckpt=trained, input=write_text(tmp_path / "t.txt", documents), batch_size=3)
-    assert json.loads(result.out) == pytest.approx(expected, rel=1e-5)
+    assert {key: json.loads(result.out)[key] for key in expected} == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("name", ["dataset", "char_dataset"])

@@ -14,7 +14,7 @@ import torch
 
 from model import IGNORE
 from parts.data.mixture import Mixture
-from parts.data.shards import Source
+from parts.data.shards import Source, unscored
 from parts.errors import UserError
 from parts.processes import World
 from parts.tokenizers.base import Tokenizer
@@ -48,7 +48,9 @@ class Batch(NamedTuple):
 
     @classmethod
     def of(cls, windows: np.ndarray, sources: np.ndarray, pin: bool = False) -> "Batch":
-        arrays = (windows[:, :-1].clip(min=0), windows[:, 1:].copy(), sources.copy())
+        tokens = np.where(windows < 0, unscored(windows), windows)[:, :-1].copy()
+        targets = np.where(windows < 0, IGNORE, windows)[:, 1:].copy()
+        arrays = (tokens, targets, sources.copy())
         return cls(*(torch.from_numpy(a).pin_memory() if pin else torch.from_numpy(a) for a in arrays))
 
     @classmethod
@@ -92,18 +94,27 @@ class Data:
                 "Raise --batch_size or --gradient_accumulation_steps, or use fewer processes."
             )
         self.stride = cfg.stride or cfg.block_size
-        self.windows = [max(0, (s.train.targets - cfg.block_size) // self.stride + 1) for s in sources]
+        self.train = [source.train.in_windows(cfg.block_size, packed=True) for source in sources]
+        self.val = [source.val.in_windows(cfg.block_size, packed=False) for source in sources]
+        self.holds_conversations = any(tokens.holds_conversations for tokens in self.train)
+        if self.holds_conversations and self.stride != cfg.block_size:
+            raise UserError("a window of conversations starts where a conversation does. Leave out --stride.")
+        self.windows = [max(0, (tokens.targets - cfg.block_size) // self.stride + 1) for tokens in self.train]
         self.total_steps = math.ceil(cfg.epochs * sum(self.windows) / self.rows_per_step) or cfg.max_iters
         self.mixture = Mixture(sources, self.windows, cfg.dataset, cfg.curriculum, self.rows_per_step, self.total_steps)
         shares = self.mixture.overall_shares()
-        if not any(share and source.val.targets for source, share in zip(sources, shares, strict=True)):
-            raise UserError("no source with a weight has validation text. Prepare the data again with some.")
-        for source, windows, share in zip(sources, self.windows, shares, strict=True):
+        for source, tokens, windows, share in zip(sources, self.train, self.windows, shares, strict=True):
             if share and not windows:
+                way_out = "Raise --block_size" if tokens.holds_conversations else "Add text, lower --block_size"
                 raise UserError(
-                    f"{source.name} has {source.train.targets} training tokens, and block_size={cfg.block_size} "
-                    f"needs at least {cfg.block_size + 1}. Add text, lower --block_size, or give it no weight."
+                    f"{source.name} has {tokens.describe()}, and a window needs at least {cfg.block_size + 1} tokens. "
+                    f"{way_out}, or give it no weight."
                 )
+        if not any(share and tokens.targets for tokens, share in zip(self.val, shares, strict=True)):
+            raise UserError(
+                "no source with a weight has validation text, or a validation conversation that fits --block_size. "
+                "Prepare the data again with a larger --val_fraction."
+            )
 
     def draw(self, source: int, first: int, end: int, mine: np.ndarray) -> np.ndarray:
         """Of the rows that `source` gives between its `first` and `end`, those marked as `mine`."""
@@ -113,7 +124,7 @@ class Data:
             order = _shuffled(size, f"{self.cfg.seed} {source} {epoch}", place // _BLOCK)
             windows.append(order[place % _BLOCK :][: end - first])
             first += len(windows[-1])
-        return self.sources[source].train.read(np.concatenate(windows)[mine] * self.stride, self.cfg.block_size + 1)
+        return self.train[source].read(np.concatenate(windows)[mine] * self.stride, self.cfg.block_size + 1)
 
     def micro_batches(self, step: int) -> list[Batch]:
         """This process's rows of `step`: every world.size-th one, so any number of processes sees the same rows."""
@@ -157,31 +168,32 @@ class Data:
     def _first_row(self) -> Batch:
         """Read once, so that a run whose data has gone can still check its weights and save them."""
         source = int(np.argmax(self.windows))
-        window = self.sources[source].train.read(np.zeros(1, np.int64), self.cfg.block_size + 1)
+        window = self.train[source].read(np.zeros(1, np.int64), self.cfg.block_size + 1)
         return Batch.of(window, np.full(1, source))
 
     def describe(self) -> list[str]:
         rows = self.mixture.rows_before(self.total_steps)
         return [
-            f"{source.name}: {source.train.targets:,} training tokens, {count / max(1, windows):.3g} epochs"
-            for source, count, windows in zip(self.sources, rows, self.windows, strict=True)
+            f"{source.name}: {tokens.describe()}, {count / max(1, windows):.3g} epochs"
+            for source, tokens, count, windows in zip(self.sources, self.train, rows, self.windows, strict=True)
         ]
 
     def advice(self) -> list[str]:
         """On data that is too little for the run."""
         lines, rows = [], self.mixture.rows_before(self.total_steps)
         repeats = max(
-            count * self.cfg.block_size / max(1, s.train.targets) for s, count in zip(self.sources, rows, strict=True)
+            count * self.cfg.block_size / max(1, tokens.targets) for tokens, count in zip(self.train, rows, strict=True)
         )
         if repeats > 10:
             lines.append(
                 f"the text is seen {repeats:.0f} times and may be memorised: add text or --dropout, or train less"
             )
-        if (val_tokens := sum(source.val.targets for source in self.sources)) < 2000:
+        if (val_tokens := sum(tokens.scored for tokens in self.val)) < 2000:
             lines.append(f"val_loss rests on {val_tokens:,} tokens and is noisy: prepare with a larger --val_fraction")
         return lines
 
     def state(self, step: int) -> dict[str, object]:
         """What a checkpoint needs to tell whether the data is still the same."""
         mix = [self.mixture.ends, [list(map(str, shares)) for shares in self.mixture.shares]]
-        return {"sources": [source.fingerprint for source in self.sources], "mix": mix}
+        fingerprints = [source.fingerprint for source in self.sources]
+        return {"sources": fingerprints, "mix": mix, "conversations": self.holds_conversations}

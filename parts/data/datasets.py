@@ -72,12 +72,18 @@ def _open_prepared(name: str, folder: Path) -> tuple[Tokenizer, list[Source]]:
     if (folder / "meta.json").read_bytes() != description:
         raise UserError(f"{folder} was replaced while it was being opened. Run the same command again.")
     _check_newest(checksums, tokenizer.vocab_size)
-    sources = []
-    for domain, entry in meta["domains"].items():
-        train = Tokens(shards.get((domain, "train"), []), tokenizer)
-        val = Tokens(shards.get((domain, "val"), []), tokenizer)
-        sizes = {split: entry[split]["bytes"] for split in ("train", "val")}
-        sources.append(Source(name, domain, train, val, sizes, entry["fingerprint"]))
+
+    def open_split(domain: str, split: str) -> Tokens:
+        if meta.get("replies"):
+            from parts.data.conversations import open_conversations
+
+            return open_conversations(shards.get((domain, split), []), tokenizer, meta["replies"])
+        return Tokens(shards.get((domain, split), []), tokenizer, meta["domains"][domain][split]["bytes"])
+
+    sources = [
+        Source(name, domain, open_split(domain, "train"), open_split(domain, "val"), entry["fingerprint"])
+        for domain, entry in meta["domains"].items()
+    ]
     return tokenizer, sources
 
 

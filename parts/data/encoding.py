@@ -6,50 +6,66 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from parts.data.shards import token_type
 from parts.errors import UserError
-from parts.text.documents import Chunk
+from parts.text.documents import Chunk, Turn
 from parts.tokenizers.base import Tokenizer
 from parts.tokenizers.loading import load_tokenizer
 
 _BATCH_CHARS = 2**19
 _Label = TypeVar("_Label")
+_EncodedBatch = tuple[np.ndarray, list[tuple[int, Sequence[tuple[int, int, int]], str]]]
 _worker_tokenizer: Tokenizer
 
 
-def encode_chunk(tokenizer: Tokenizer, text: str, first: bool) -> np.ndarray:
-    """The ids as a shard stores them, with the boundary before a document."""
-    ids = tokenizer.encode(text, first)
-    if not first or tokenizer.boundary_id is None:
-        return ids.astype(token_type(tokenizer.vocab_size))
-    stored = np.empty(len(ids) + 1, token_type(tokenizer.vocab_size))
-    stored[0], stored[1:] = tokenizer.boundary_id, ids
-    return stored
+class Encoded(NamedTuple):
+    tokens: np.ndarray  # as a shard stores them
+    replies: Sequence[tuple[int, int, int]] = ()  # of a conversation: where each starts and ends, and its bytes
+    fault: str = ""  # why the chat template would not take it
+
+
+def encode_chunk(tokenizer: Tokenizer, chunk: Chunk, special_tokens: bool = False) -> Encoded:
+    """A document gets the boundary before it, and a conversation whatever its template writes."""
+    dtype = token_type(tokenizer.vocab_size)
+    if chunk.turns:
+        from parts.data.conversations import encode_turns
+
+        try:
+            ids, replies = encode_turns(tokenizer, chunk.turns)
+        except UserError as error:
+            return Encoded(np.zeros(0, dtype), fault=str(error).rstrip("."))
+        return Encoded(ids.astype(dtype), replies)
+    ids = tokenizer.encode(chunk.text, chunk.first, special_tokens)
+    if not chunk.first or tokenizer.boundary_id is None:
+        return Encoded(ids.astype(dtype))
+    tokens = np.empty(len(ids) + 1, dtype)
+    tokens[0], tokens[1:] = tokenizer.boundary_id, ids
+    return Encoded(tokens)
 
 
 def encode_all(
-    items: Iterable[tuple[_Label, Chunk]], tokenizer: Tokenizer, workers: int
-) -> Iterator[tuple[_Label, Chunk, np.ndarray]]:
+    items: Iterable[tuple[_Label, Chunk]], tokenizer: Tokenizer, special_tokens: bool, workers: int
+) -> Iterator[tuple[_Label, Chunk, Encoded]]:
     """Each (label, chunk), with its tokens."""
     if workers == 1:
         for label, chunk in items:
-            yield label, chunk, encode_chunk(tokenizer, chunk.text, chunk.first)
+            yield label, chunk, encode_chunk(tokenizer, chunk, special_tokens)
         return
-    pending: deque[tuple[list[tuple[_Label, Chunk]], Future[tuple[np.ndarray, list[int]]]]] = deque()
+    pending: deque[tuple[list[tuple[_Label, Chunk]], Future[_EncodedBatch]]] = deque()
 
-    def finish_oldest() -> Iterator[tuple[_Label, Chunk, np.ndarray]]:
+    def finish_oldest() -> Iterator[tuple[_Label, Chunk, Encoded]]:
         batch, future = pending.popleft()
-        tokens, lengths = future.result()
+        tokens, details = future.result()
         start = 0
-        for (label, chunk), length in zip(batch, lengths, strict=True):
-            yield label, chunk, tokens[start : start + length]
+        for (label, chunk), (length, replies, fault) in zip(batch, details, strict=True):
+            yield label, chunk, Encoded(tokens[start : start + length], replies, fault)
             start += length
 
     spawn = multiprocessing.get_context("spawn")  # the one start method that every system has
@@ -57,7 +73,8 @@ def encode_all(
     try:
         with ProcessPoolExecutor(workers, spawn, _start_worker, (tokenizer.kind, tokenizer.blob)) as pool:
             for batch in _batched(items):
-                pending.append((batch, pool.submit(_encode_batch, [(chunk.text, chunk.first) for _, chunk in batch])))
+                chunks = [(chunk.text, chunk.first, chunk.turns) for _, chunk in batch]
+                pending.append((batch, pool.submit(_encode_batch, chunks, special_tokens)))
                 if len(pending) > 2 * workers:
                     yield from finish_oldest()
             while pending:
@@ -94,7 +111,12 @@ def _leave_with_parent() -> None:
         os._exit(1)
 
 
-def _encode_batch(texts: list[tuple[str, bool]]) -> tuple[np.ndarray, list[int]]:
-    """One array and the chunks' lengths, since many small arrays are slow to send."""
-    encoded = [encode_chunk(_worker_tokenizer, text, first) for text, first in texts]
-    return np.concatenate(encoded), [len(ids) for ids in encoded]
+def _encode_batch(chunks: list[tuple[str, bool, tuple[Turn, ...]]], special_tokens: bool) -> _EncodedBatch:
+    """Plain tuples and a single array, since many small objects are slow to send."""
+    encoded = [
+        encode_chunk(_worker_tokenizer, Chunk(text, first, turns=turns), special_tokens)
+        for text, first, turns in chunks
+    ]
+    return np.concatenate([each.tokens for each in encoded]), [
+        (len(ids), replies, fault) for ids, replies, fault in encoded
+    ]

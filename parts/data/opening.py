@@ -1,5 +1,7 @@
 """Opening the data that a run's settings name: prepared datasets, or streams."""
 
+import shlex
+
 from parts.checkpoint_file import Checkpoint
 from parts.data.batches import Data, DataSettings
 from parts.data.datasets import open_dataset
@@ -15,12 +17,20 @@ def open_data(cfg: DataSettings, world: World, saved: Checkpoint | None = None) 
         from parts.data.streams import StreamedData
 
         return StreamedData(names, cfg, world, saved)
+    given = None
     if cfg.tokenizer:
-        raise UserError("--tokenizer is for hf: streams. A prepared dataset has its own: give it to prepare.py.")
-    opened = [open_dataset(name) for name in names]
+        from parts.data.tokenizer_sources import tokenizer_of_run
+
+        given = tokenizer_of_run(cfg.tokenizer, saved)
+    opened = [open_dataset(name, given) for name in names]
+    if given and not any(tokenizer is given for tokenizer, _ in opened):
+        raise UserError(
+            "--tokenizer is for hf: streams and for other programs' tokens. "
+            "A prepared dataset has its own: give it to prepare.py."
+        )
     for name, (tokenizer, _) in zip(names, opened, strict=True):
         if not tokenizer.matches(opened[0][0]):
-            raise UserError(
-                f"{name} and {names[0]} have different tokenizers. Prepare {name} with --tokenizer={names[0]}"
-            )
-    return Data(opened[0][0], list({s.name: s for _, sources in opened for s in sources}.values()), cfg, world)
+            flag = shlex.quote(f"--tokenizer={names[0]}")
+            raise UserError(f"{name} and {names[0]} have different tokenizers. Prepare {name} with {flag}")
+    by_name = {source.name: source for _, sources in opened for source in sources}  # a domain may be named twice
+    return Data(opened[0][0], list(by_name.values()), cfg, world)

@@ -11,7 +11,12 @@ import numpy as np
 from parts.errors import UserError
 from parts.tokenizers.base import Tokenizer
 
-PAST_THE_END = -100  # fills a last, short window; the model ignores it as a target
+PAST_THE_END = -100  # fills a last, short window; it is id 0, unscored
+
+
+def unscored(ids: np.ndarray) -> np.ndarray:
+    """Marks ids that the model sees but is not scored on, by making them negative. Done twice, it gives them back."""
+    return PAST_THE_END - ids
 
 
 def token_type(vocab_size: int) -> np.dtype:
@@ -47,13 +52,24 @@ class Shard:
 class Tokens:
     """Shards laid end to end. The boundary that would end the last document is read as if it were stored."""
 
-    def __init__(self, shards: Sequence[Shard | np.ndarray], tokenizer: Tokenizer) -> None:
+    holds_conversations = False
+
+    def __init__(self, shards: Sequence[Shard | np.ndarray], tokenizer: Tokenizer, size: float = 0) -> None:
+        self.bytes = size  # of the scored text, in UTF-8
         self.shards = list(shards)
         self.vocab_size = tokenizer.vocab_size
         if shards and tokenizer.boundary_id is not None:
             self.shards.append(np.array([tokenizer.boundary_id]))
         self.edges = np.cumsum([0, *map(len, self.shards)])
         self.targets = max(0, int(self.edges[-1]) - 1)  # every token but the first is predicted
+        self.scored = self.targets
+
+    def in_windows(self, length: int, packed: bool) -> "Tokens":
+        """Text can be cut anywhere, so it stays as it is. Conversations are laid out for each `length`."""
+        return self
+
+    def describe(self) -> str:
+        return f"{self.targets:,} training tokens"
 
     def read(self, starts: np.ndarray, length: int) -> np.ndarray:
         """(len(starts), length) ids."""
@@ -87,7 +103,6 @@ class Source:
     domain: str
     train: Tokens
     val: Tokens
-    bytes: dict[str, float]  # of each split's documents, in UTF-8
     fingerprint: str  # of the content, wherever it is kept
 
     @property

@@ -3,22 +3,32 @@
 import itertools
 import random
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from parts.data.batches import Batch, Data
+from parts.checkpoint_file import Checkpoint
+from parts.data.batches import Batch, Data, DataSettings
 from parts.data.encoding import encode_chunk
 from parts.data.shards import Source, Tokens
 from parts.data.tokenizer_sources import existing_tokenizer
 from parts.errors import UserError, note
 from parts.processes import World
-from parts.text.documents import Chunk, content_hash
+from parts.text.documents import Chunk
 from parts.text.reading import Reader, Reading
 from parts.tokenizers.base import Tokenizer
 from parts.tokenizers.loading import load_tokenizer
 
 _BLOCK_TOKENS = 2**17  # documents are shuffled within blocks of this size, which a resume can rebuild
+_GOLDEN_RATIO = 0.6180339887498949  # its multiples spread evenly over 0 to 1, however few are taken
+
+
+class _Share(NamedTuple):
+    """Of a file, the documents whose lot, a number from 0 to 1, lies in this range."""
+
+    file: int
+    low: float = 0
+    high: float = 1
 
 
 def _documents(chunks: Iterator[Chunk]) -> Iterator[list[Chunk]]:
@@ -26,25 +36,29 @@ def _documents(chunks: Iterator[Chunk]) -> Iterator[list[Chunk]]:
 
 
 def _encode(document: list[Chunk], tokenizer: Tokenizer) -> np.ndarray:
-    return np.concatenate([encode_chunk(tokenizer, chunk.text, chunk.first) for chunk in document])
+    return np.concatenate([encode_chunk(tokenizer, chunk).tokens for chunk in document])
 
 
 class _Stream:
     """One process's share of one source, as an endless run of tokens."""
 
-    def __init__(self, name: str, tokenizer: Tokenizer, cfg: Any, world: World) -> None:
+    def __init__(self, name: str, tokenizer: Tokenizer, cfg: DataSettings, world: World, commit: str = "") -> None:
         self.name, self.tokenizer, self.cfg, self.world = name, tokenizer, cfg, world
-        self.reader = Reader(name, Reading(cfg.text_field))
+        self.reader = Reader(name, Reading(cfg.text_field), commit=commit)
+        self.commit = self.reader.hub.commit if self.reader.hub else ""
         self.held_out: set[int] = set()
+        self.whole_files = False  # deal out whole files, as the first release's runs do
 
     def hold_out(self, wanted_tokens: int) -> Source:
         """Every tenth of the first documents is validation. Some of the others stand for the training split."""
         tokens: dict[str, list[np.ndarray]] = {"train": [], "val": []}
         counts, sizes = {"train": 0, "val": 0}, {"train": 0.0, "val": 0.0}
         for number, document in enumerate(_documents(self.reader.chunks())):
+            if document[0].turns:
+                raise UserError(f"{self.name} holds conversations, which are not streamed. Give it to prepare.py.")
             if number % 10 == 0:
-                self.held_out.add(content_hash(document[0].text))
-            split = "val" if content_hash(document[0].text) in self.held_out else "train"
+                self.held_out.add(document[0].identity())
+            split = "val" if document[0].identity() in self.held_out else "train"
             if counts[split] <= wanted_tokens:
                 tokens[split].append(_encode(document, self.tokenizer))
                 counts[split] += len(tokens[split][-1])
@@ -56,13 +70,15 @@ class _Stream:
                 f"{self.name} has {counts['train']} tokens of usable training text, and block_size needs "
                 f"{self.cfg.block_size + 1}. Check its subset and --text_field, or leave it out."
             )
-        train, val = (Tokens([np.concatenate(tokens[split])], self.tokenizer) for split in ("train", "val"))
-        return Source(self.name, "", train, val, sizes, f"{self.reader.file_count} {sum(self.held_out) % 2**64:x}")
+        train = Tokens([np.concatenate(tokens["train"])], self.tokenizer, sizes["train"])
+        val = Tokens([np.concatenate(tokens["val"])], self.tokenizer, sizes["val"])
+        return Source(self.name, "", train, val, f"{self.reader.file_count} {sum(self.held_out) % 2**64:x}")
 
     def seek(self, place: list[int]) -> None:
-        """A place is the epoch, file and document at which a block begins, and an offset into that block."""
+        """A place is the epoch, share and document at which a block begins, and an offset into that block."""
         self._blocks = self._read_blocks(*place[:3])
-        self._start, self._block, self._offset = place[:3], np.zeros(0, np.uint16), place[3]
+        self._start, self._offset = place[:3], place[3]
+        self._block: np.ndarray = np.zeros(0, np.int64)
 
     @property
     def place(self) -> list[int]:
@@ -76,36 +92,66 @@ class _Stream:
                 self._offset -= len(self._block)
                 self._start, self._block = next(self._blocks)
             part = self._block[self._offset : self._offset + length - len(row)]
-            row, self._offset = np.concatenate([row, part]), self._offset + len(part)
+            row = np.concatenate([row, part])
+            self._offset += len(part)
         self._offset -= 1
         return row
 
-    def _read_blocks(self, first_epoch: int, position: int, start: int) -> Iterator[tuple[list[int], np.ndarray]]:
+    def _shares(self, epoch: int) -> list[_Share]:
+        """The files are shuffled and laid end to end, and each process takes an equal stretch of their bytes."""
         rank, size, count = self.world.rank, self.world.size, self.reader.file_count
-        by_file = count >= size  # otherwise all read the same files, and take turns with the documents
+        files = random.Random(f"{self.cfg.seed} {epoch}").sample(range(count), count)
+        if count < size:
+            return [_Share(file, rank / size, (rank + 1) / size) for file in files]
+        if size == 1 or self.whole_files or not self.reader.hub:
+            return [_Share(file) for file in files[rank::size]]
+        sizes = self.reader.hub.file_sizes
+        my_start, my_end = sum(sizes) * rank // size, sum(sizes) * (rank + 1) // size
+        shares, start = [], 0
+        for file in files:
+            if start < my_end and my_start < start + sizes[file]:
+                shares.append(_Share(file, (my_start - start) / sizes[file], (my_end - start) / sizes[file]))
+            start += sizes[file]
+        return shares
+
+    def _lot(self, number: int) -> float:
+        if self.reader.file_count < self.world.size:  # all read every file, and take turns
+            return (number % self.world.size + 0.5) / self.world.size
+        return number * _GOLDEN_RATIO % 1
+
+    def _read_blocks(self, first_epoch: int, position: int, start: int) -> Iterator[tuple[list[int], np.ndarray]]:
         for epoch in itertools.count(first_epoch):
-            files = random.Random(f"{self.cfg.seed} {epoch}").sample(range(count), count)
-            files, found = files[rank::size] if by_file else files, bool(position or start)
-            for index in range(position, len(files)):
-                block, block_tokens = [], 0
-                for document in itertools.chain(_documents(self.reader.chunks_of_file(files[index], start)), [[]]):
-                    number = document[0].bookmark[1] if document else 0
-                    is_mine = document and (by_file or number % size == rank)
-                    if is_mine and content_hash(document[0].text) not in self.held_out:
-                        block.append(_encode(document, self.tokenizer))
-                        block_tokens += len(block[-1])
-                    if block and (block_tokens >= _BLOCK_TOKENS or not document):
-                        random.Random(f"{self.cfg.seed} {epoch} {index} {start}").shuffle(block)
-                        yield [epoch, index, start], np.concatenate(block)
-                        block, block_tokens, start, found = [], 0, number + 1, True
+            if epoch > first_epoch and epoch.bit_count() == 1:  # ever more seldom, for a source that is tiny
+                note(f"{self.name} has run out and starts again: this is pass {epoch + 1} over it")
+            found = bool(position or start)
+            for index, share in list(enumerate(self._shares(epoch)))[position:]:
+                for block_start, documents in self._blocks_of(share, start):
+                    random.Random(f"{self.cfg.seed} {epoch} {index} {block_start}").shuffle(documents)
+                    yield [epoch, index, block_start], np.concatenate(documents)
+                    found = True
                 start = 0
             if not found:
-                raise UserError(f"{self.name} has no usable text for process {rank} of {size}. Use fewer.")
+                world = self.world
+                raise UserError(f"{self.name} has no usable text for process {world.rank} of {world.size}. Use fewer.")
             position = 0
+
+    def _blocks_of(self, share: _Share, start: int) -> Iterator[tuple[int, list[np.ndarray]]]:
+        """Each block's documents, with the number of the document from which reading gives it again."""
+        block, block_tokens = [], 0
+        for document in _documents(self.reader.chunks_of_file(share.file, start)):
+            number = document[0].bookmark[1]
+            if share.low <= self._lot(number) < share.high and document[0].identity() not in self.held_out:
+                block.append(_encode(document, self.tokenizer))
+                block_tokens += len(block[-1])
+            if block_tokens >= _BLOCK_TOKENS:
+                yield start, block
+                block, block_tokens, start = [], 0, number + 1
+        if block:
+            yield start, block
 
 
 class StreamedData(Data):
-    def __init__(self, names: list[str], cfg: Any, world: World, saved: dict[str, Any] | None) -> None:
+    def __init__(self, names: list[str], cfg: DataSettings, world: World, saved: Checkpoint | None) -> None:
         if prepared := [name for name in names if not name.startswith("hf:")]:
             raise UserError(f"a blend is all streams or all prepared datasets, and {prepared[0]} is no hf: stream.")
         if cfg.epochs or cfg.stride:
@@ -119,10 +165,16 @@ class StreamedData(Data):
         stored = saved["data"] if saved else {}
         wanted = cfg.eval_iters * cfg.batch_size * cfg.block_size // len(names) or 100_000
         self.val_tokens = stored.get("val_tokens", max(wanted, cfg.block_size + 1))
-        self.streams = [_Stream(name, tokenizer, cfg, world) for name in names]
+        self.streams = []
+        for name in names:
+            stream = _Stream(name, tokenizer, cfg, world, stored.get("commits", {}).get(name, ""))
+            if (agreed := world.gather(stream.commit)[0]) != stream.commit:  # it moved while the processes started
+                stream = _Stream(name, tokenizer, cfg, world, agreed)
+            self.streams.append(stream)
         super().__init__(tokenizer, [stream.hold_out(self.val_tokens) for stream in self.streams], cfg, world)
 
         everyone = stored.get("places") or [[[0, 0, 0, 0]] * len(names)] * world.size
+        self.whole_files = stored.get("whole_files", "places" in stored) and len(everyone) == world.size
         if len(everyone) != world.size:
             note(
                 f"the streams were shared by {len(everyone)} processes and now by {world.size}: each source begins "
@@ -131,6 +183,7 @@ class StreamedData(Data):
             fresh = [[max(place[0] for place in column) + 1, 0, 0, 0] for column in zip(*everyone, strict=True)]
             everyone = [fresh] * world.size
         for stream, place in zip(self.streams, everyone[world.rank], strict=False):
+            stream.whole_files = self.whole_files
             stream.seek(place)
         self.places = {saved["step"] if saved else 0: everyone[world.rank]}  # by step, since reading runs ahead
 
@@ -144,11 +197,19 @@ class StreamedData(Data):
         return batches
 
     def describe(self) -> list[str]:
-        shares = zip(self.sources, self.mixture.overall_shares(), strict=True)
-        return [f"{source.name}: streamed, {share:.0%} of the tokens" for source, share in shares]
+        lines = []
+        for stream, share in zip(self.streams, self.mixture.overall_shares(), strict=True):
+            version = f" at commit {stream.commit}" if stream.commit else ""
+            lines.append(f"{stream.name}: streamed{version}, {share:.0%} of the tokens")
+        return lines
 
     def advice(self) -> list[str]:
         return []  # a stream's length is not known
 
-    def state(self, step: int) -> dict[str, Any]:
-        return super().state(step) | {"val_tokens": self.val_tokens, "places": self.world.gather(self.places[step])}
+    def state(self, step: int) -> dict[str, object]:
+        return super().state(step) | {
+            "val_tokens": self.val_tokens,
+            "commits": {stream.name: stream.commit for stream in self.streams},
+            "whole_files": self.whole_files,
+            "places": self.world.gather(self.places[step]),
+        }

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from parts.errors import UserError
-from parts.text.documents import Chunk, content_hash
+from parts.text.documents import Chunk
 
 _FEW_DOCUMENTS = 20
 _MAX_DOMAINS = 100
@@ -25,6 +25,9 @@ class HoldOut:
 
     def cut(self, chunk: Chunk, offset: int) -> Iterator[tuple[str, Chunk]]:
         """The parts of the chunk at `offset`, each with its split. Text after a cut begins a new document."""
+        if not any(self.tail):
+            yield "train", chunk
+            return
         start, end = (min(max(edge - offset, 0), len(chunk.text)) for edge in self.tail)
         for split, low, high in (("train", 0, start), ("val", start, end), ("train", end, len(chunk.text))):
             if low < high:
@@ -45,10 +48,12 @@ class Survey:
         sizes: dict[int, int] = {}  # of the first distinct documents
         lowest: dict[str, list[int]] = {}  # each domain's two lowest hashes
         document = sampled = 0
+        can_be_cut = True
         for chunk in chunks:
-            digest = content_hash(chunk.text)
+            digest = chunk.identity()
             if chunk.first:
-                document, self.documents = digest, self.documents + 1
+                document, can_be_cut = digest, not chunk.turns
+                self.documents += 1
             if self.chars < sure_to_use:
                 lowest[chunk.domain] = sorted({*lowest.get(chunk.domain, ()), document})[:2]
                 if len(sizes) < 10_000:
@@ -57,7 +62,8 @@ class Survey:
             if self.wants_alphabet:
                 self.alphabet.update(chunk.text)
             heapq.heappush(self._sample, (digest % 2**32, self.chars, document, chunk.text))
-            sampled, self.chars = sampled + len(chunk.text), self.chars + len(chunk.text)
+            sampled += len(chunk.text)
+            self.chars += len(chunk.text)
             while sampled - len(self._sample[0][3]) > self.sample_chars:
                 sampled -= len(heapq.heappop(self._sample)[3])
             if self.chars >= limit:
@@ -71,15 +77,18 @@ class Survey:
         # Every domain with a document to spare gives at least one.
         by_hash = HoldOut(int(val_fraction * 2**64), [pair[0] for pair in lowest.values() if len(pair) == 2])
         share = sum(size for digest, size in sizes.items() if by_hash.takes(digest)) / sum(sizes.values())
-        if len(lowest) > 1 or (len(sizes) >= _FEW_DOCUMENTS and share < min(1, max(0.25, 2 * val_fraction))):
+        has_enough_documents = len(sizes) >= _FEW_DOCUMENTS and share < min(1, max(0.25, 2 * val_fraction))
+        if has_enough_documents or len(lowest) > 1 or not can_be_cut:
             return by_hash
         end = int(min(self.chars, sure_to_use))
         return HoldOut(tail=[max(1, end - max(2, math.ceil(end * val_fraction))), end])
 
     def training_sample(self, hold_out: HoldOut, excluded: set[int]) -> list[str]:
-        kept = (entry for entry in sorted(self._sample) if not hold_out.takes(entry[2]) and entry[2] not in excluded)
-        parts = (part for _, offset, _, text in kept for part in hold_out.cut(Chunk(text, True), offset))
-        return [chunk.text for split, chunk in parts if split == "train"]
+        sample = []
+        for _, offset, document, text in sorted(self._sample):
+            if not hold_out.takes(document) and document not in excluded:
+                sample += [part.text for split, part in hold_out.cut(Chunk(text, True), offset) if split == "train"]
+        return sample
 
 
 def check_domain_count(count: int) -> None:

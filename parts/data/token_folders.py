@@ -45,12 +45,11 @@ def open_token_folder(name: str, folder: Path, given: Tokenizer | None) -> tuple
             "or are not of 16-, 32- or 64-bit ids, or another --tokenizer made them."
         )
     piece_sizes = np.array([len(piece) for piece in tokenizer.pieces])
-    sizes, digest = {}, hashlib.sha256()
+    splits, digest = {}, hashlib.sha256()
     for split, sample in samples.items():
-        sizes[split] = piece_sizes[sample].mean() * sum(map(len, shards[split]))
+        splits[split] = Tokens(shards[split], tokenizer, piece_sizes[sample].mean() * sum(map(len, shards[split])))
         digest.update(sample.tobytes() + b"%d" % sum(shard.size for shard in shards[split]))
-    train, val = Tokens(shards["train"], tokenizer), Tokens(shards["val"], tokenizer)
-    return tokenizer, [Source(name, "", train, val, sizes, digest.hexdigest()[:32])]
+    return tokenizer, [Source(name, "", splits["train"], splits["val"], digest.hexdigest()[:32])]
 
 
 def _find_splits(folder: Path) -> dict[str, list[Path]]:
@@ -112,25 +111,30 @@ def _tokenizer_beside(folder: Path) -> Tokenizer | None:
     if model.is_file():
         note(f"{folder}: using the tokenizer {model}")
         return load_tokenizer("sentencepiece", model.read_bytes())
-    path = folder / "meta.pkl"
-    if not path.is_file():
+    if not (folder / "meta.pkl").is_file():
         return None
+    tokenizer = read_meta_pickle(folder / "meta.pkl")
+    if tokenizer.kind == "numbers":
+        if tokenizer.vocab_size in _GPT2_SIZES:
+            return None
+        note(f"{folder} has no text for its ids: name their --tokenizer to get samples and bits per byte")
+    return tokenizer
+
+
+def read_meta_pickle(path: Path) -> Tokenizer:
+    """nanoGPT's table of characters; or bare numbers, where the file gives only the size of the vocabulary."""
     try:
         with open(path, "rb") as file:
             meta = _PlainDataOnly(file).load()
         if "itos" in meta or "stoi" in meta:
             table = meta.get("itos") or {index: character for character, index in meta["stoi"].items()}
             return Characters(json.dumps([table[index] for index in range(len(table))]).encode())
-        vocab_size = int(meta["vocab_size"])
+        return load_tokenizer("numbers", b"%d" % meta["vocab_size"])
     except Exception as error:
         raise UserError(
             f"{path} holds neither a table of characters nor a vocab_size ({error}). "
             "Name the --tokenizer that made the ids, or prepare the text with prepare.py."
         ) from None
-    if vocab_size in _GPT2_SIZES:
-        return None
-    note(f"{path} has no text for its {vocab_size:,} ids: name their --tokenizer for samples and bits per byte")
-    return load_tokenizer("numbers", str(vocab_size).encode())
 
 
 def _assume_gpt2(folder: Path, sample: np.ndarray) -> Tokenizer:

@@ -1,6 +1,7 @@
 """Taking a tokenizer from a file, a dataset, a run or a Hugging Face model."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 from parts.data.datasets import find_dataset, open_dataset
@@ -9,7 +10,6 @@ from parts.tokenizers.base import FILE_NAMES, Tokenizer
 from parts.tokenizers.loading import load_tokenizer
 
 TRAINABLE = ("bpe", "char", "lengthmax")
-_HUGGING_FACE_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
 def existing_tokenizer(name: str) -> Tokenizer:
@@ -33,6 +33,13 @@ def existing_tokenizer(name: str) -> Tokenizer:
     return tokenizer
 
 
+def tokenizer_of_run(name: str, saved: Mapping | None) -> Tokenizer:
+    """A run that is continued has its tokenizer in its checkpoint, and no longer needs the file."""
+    if saved and saved["settings"]["tokenizer"] == name:
+        return load_tokenizer(**saved["tokenizer"])
+    return existing_tokenizer(name)
+
+
 def _import(name: str) -> Tokenizer:
     from parts.tokenizers.hf_folder import import_tokenizer
 
@@ -40,18 +47,22 @@ def _import(name: str) -> Tokenizer:
 
 
 def _read_file(path: Path) -> Tokenizer:
-    if path.name in _HUGGING_FACE_FILES:  # the files beside it name the boundary
+    kinds = {file_name: kind for kind, file_name in FILE_NAMES.items()}
+    if path.suffix != ".json" or path.name in kinds:
+        tokenizer = load_tokenizer(kinds.get(path.name, "sentencepiece"), path.read_bytes())
+        if tokenizer.kind == "sentencepiece" and tokenizer.boundary_id is None:
+            note(f"warning: {path} has no bos or eos token, so nothing will stand between documents")
+        return tokenizer
+    if path.name == "tokenizer_config.json":
         return _import(str(path.parent))
-    for kind, file_name in FILE_NAMES.items():
-        if path.name == file_name:
-            return load_tokenizer(kind, path.read_bytes())
-    if path.suffix != ".json":
-        return load_tokenizer("sentencepiece", path.read_bytes())
-    try:  # a table such as {"a": 0, "b": 1}
-        characters = {index: character for character, index in json.loads(path.read_bytes()).items()}
-        return load_tokenizer("char", json.dumps([characters[index] for index in range(len(characters))]).encode())
-    except (UserError, ValueError, TypeError, KeyError, AttributeError):
+    try:
+        table = json.loads(path.read_bytes())
+        if isinstance(table.get("model"), dict):
+            return _import(str(path))
+        characters = {index: character for character, index in table.items() if len(character) == 1}
+        in_order = [characters[index] for index in range(len(table))]
+    except (ValueError, TypeError, KeyError, AttributeError):
         raise UserError(
-            f"{path} is not a table from single characters to ids. "
-            "A Hugging Face tokenizer is read from a folder in which it is named tokenizer.json."
+            f'{path} is neither a Hugging Face tokenizer.json nor a table of characters, such as {{"a": 0, "b": 1}}.'
         ) from None
+    return load_tokenizer("char", json.dumps(in_order).encode())

@@ -12,12 +12,14 @@ from typing import IO, TypedDict
 import numpy as np
 
 from parts.data.datasets import FORMAT
+from parts.data.encoding import Encoded
 from parts.data.shards import token_type
 from parts.data.survey import check_domain_count
 from parts.errors import UserError
 from parts.files import replacing
 from parts.text.documents import Bookmark, Chunk
 from parts.text.files import DATASET_FILE
+from parts.text.reading import Layout
 from parts.tokenizers.base import FILE_NAMES, Tokenizer
 from parts.tokenizers.loading import load_tokenizer
 
@@ -42,6 +44,7 @@ class ShardEntry(TypedDict, total=False):
     domain: str
     tokens: int
     crc32: int
+    replies: int  # rows of the .replies file beside it, in a dataset of conversations
 
 
 class Meta(TypedDict):
@@ -57,6 +60,9 @@ class Meta(TypedDict):
     domains: dict[str, Domain]
     shards: list[ShardEntry]
     fingerprints: dict[str, str]
+    read: dict[str, list[Layout]]
+    versions: dict[str, str]
+    replies: dict[str, int]  # the checksum of each .replies file
 
 
 class Place(TypedDict):
@@ -72,34 +78,43 @@ class State(TypedDict, total=False):
     """All that continuing needs. The keys appear in this order as the work goes on."""
 
     recipe: str
+    versions: dict[str, str]  # the commit of each hf: input
     shards: list[ShardEntry]
     domains: dict[str, Domain]
     train_tokens: int
     tokenizer: str
+    read: dict[str, list[Layout]]  # for input and val_input
     hold_out: dict
     chars: int | None
     place: Place
     meta: Meta
 
 
+def unfinished_state(out_dir: Path) -> State:
+    try:
+        return json.loads((out_dir / ".partial" / "state.json").read_bytes())
+    except (OSError, ValueError):
+        return {}
+
+
 class ShardWriter:
     """Each split of each domain has shards of its own."""
 
-    def __init__(self, out_dir: Path, recipe: str, shard_tokens: int, overwrite: bool) -> None:
+    def __init__(
+        self, out_dir: Path, recipe: str, versions: dict[str, str], shard_tokens: int, overwrite: bool
+    ) -> None:
         self.out_dir, self.folder, self.shard_tokens = out_dir, out_dir / ".partial", shard_tokens
         self.files: dict[tuple[str, str], tuple[IO[bytes], ShardEntry]] = {}
+        self.reply_files: dict[tuple[str, str], tuple[IO[bytes], ShardEntry]] = {}
         self.finished_a_shard = False
-        try:
-            self.state: State = json.loads((self.folder / "state.json").read_bytes())
-        except (OSError, ValueError):
-            self.state = {}
+        self.state = unfinished_state(out_dir)
         taken = sorted(f.name for f in out_dir.iterdir() if DATASET_FILE.fullmatch(f.name) or f.name == "train.bin")
         if taken and not overwrite and "meta" not in self.state:
             raise UserError(
                 f"{out_dir} already holds a dataset ({taken[0]}), made from other text or settings. "
                 "Choose another --out_dir, or replace it with --overwrite."
             )
-        if self.state.get("recipe") != recipe:
+        if self.state.get("recipe") != recipe or self.state.get("versions", {}) != versions:
             if self.state and not overwrite:
                 raise UserError(
                     f"{out_dir} holds an unfinished dataset, from other text or settings. "
@@ -107,7 +122,7 @@ class ShardWriter:
                 )
             shutil.rmtree(self.folder, ignore_errors=True)
             self.folder.mkdir()
-            self.state = {"recipe": recipe, "shards": [], "domains": {}, "train_tokens": 0}
+            self.state = {"recipe": recipe, "versions": versions, "shards": [], "domains": {}, "train_tokens": 0}
 
     def begin(self, tokenizer: Tokenizer) -> None:
         with replacing(self.folder / FILE_NAMES[tokenizer.kind]) as file:
@@ -120,17 +135,22 @@ class ShardWriter:
         for shard in self.state["shards"]:
             path = self.folder / shard["file"]
             os.truncate(path, shard["tokens"] * token_type(tokenizer.vocab_size).itemsize)
+            if "replies" in shard:
+                os.truncate(path.with_suffix(".replies"), shard["replies"] * 4 * 8)
+                self.reply_files[shard["split"], shard["domain"]] = open(path.with_suffix(".replies"), "ab"), shard  # noqa: SIM115
             if shard["tokens"] < self.shard_tokens:
                 self.files[shard["split"], shard["domain"]] = open(path, "ab"), shard  # noqa: SIM115
         return tokenizer
 
-    def add(self, split: str, chunk: Chunk, tokens: np.ndarray) -> None:
-        domains, key = self.state["domains"], (split, chunk.domain)
+    def add(self, split: str, chunk: Chunk, encoded: Encoded) -> None:
+        domains, key, tokens = self.state["domains"], (split, chunk.domain), encoded.tokens
         if chunk.domain not in domains:
             nothing = Counts(documents=0, tokens=0, bytes=0)
             domains[chunk.domain] = Domain(train=nothing.copy(), val=nothing.copy(), fingerprint="")
             check_domain_count(len(domains))
         counts = _counts(domains[chunk.domain], split)
+        if encoded.replies:
+            self._add_replies(key, counts["tokens"], encoded)
         counts["documents"] += chunk.first
         counts["tokens"] += len(tokens)
         counts["bytes"] += len(chunk.text.encode())
@@ -148,6 +168,16 @@ class ShardWriter:
                 del self.files[key]
                 self.finished_a_shard = True
 
+    def _add_replies(self, key: tuple[str, str], start: int, encoded: Encoded) -> None:
+        """All the replies of a split and domain are listed beside its first shard."""
+        if key not in self.reply_files:
+            shard = self._start_shard(*key)[1]
+            shard["replies"] = 0
+            self.reply_files[key] = open((self.folder / shard["file"]).with_suffix(".replies"), "wb"), shard  # noqa: SIM115
+        file, shard = self.reply_files[key]
+        file.write(np.array([(start, *reply) for reply in encoded.replies], "<i8").data)
+        shard["replies"] += len(encoded.replies)
+
     def _start_shard(self, split: str, domain: str) -> tuple[IO[bytes], ShardEntry]:
         number = sum(shard["split"] == split for shard in self.state["shards"])
         shard = ShardEntry(file=f"{split}_{number:05d}.bin", split=split, domain=domain, tokens=0)
@@ -156,7 +186,7 @@ class ShardWriter:
         return self.files[split, domain]
 
     def save_state(self) -> None:
-        for file, _ in self.files.values():
+        for file, _ in [*self.files.values(), *self.reply_files.values()]:
             _sync(file)
         with replacing(self.folder / "state.json") as file:
             file.write(json.dumps(self.state).encode())
@@ -172,10 +202,10 @@ class ShardWriter:
 
     def seal(self, tokenizer: Tokenizer) -> None:
         """Work out meta.json."""
-        for file, _ in self.files.values():
+        for file, _ in [*self.files.values(), *self.reply_files.values()]:
             _sync(file)
             file.close()
-        self.files = {}
+        self.files, self.reply_files = {}, {}
         dtype, used = token_type(tokenizer.vocab_size), np.zeros(tokenizer.vocab_size, bool)
         for shard in self.state["shards"]:
             shard["crc32"] = 0
@@ -185,8 +215,9 @@ class ShardWriter:
         domains = dict(sorted(self.state["domains"].items()))
         for name, domain in domains.items():
             domain["fingerprint"] = _fingerprint(self.folder, self.state["shards"], name)
+        reply_lists = [name for shard in self.state["shards"] for name in _files_of(shard)[1:]]
         self.state["meta"] = {
-            "format": 1 if dtype.name == "uint16" else FORMAT,
+            "format": FORMAT if reply_lists or dtype.name != "uint16" else 1,
             "dtype": dtype.name,
             "tokenizer": tokenizer.kind,
             "vocab_size": tokenizer.vocab_size,
@@ -196,13 +227,16 @@ class ShardWriter:
             "domains": domains,
             "shards": self.state["shards"],
             "fingerprints": {"tokenizer": tokenizer.fingerprint, "recipe": self.state["recipe"]},
+            "read": self.state["read"],
+            "versions": self.state.get("versions", {}),
+            "replies": {name: zlib.crc32((self.folder / name).read_bytes()) for name in reply_lists},
         }
         self.save_state()
 
     def publish(self) -> Meta:
         """Replace the earlier dataset, if any. After a kill half-way, running this again completes it."""
         meta = self.state["meta"]
-        names = {shard["file"] for shard in meta["shards"]} | {FILE_NAMES[meta["tokenizer"]]}
+        names = {name for shard in meta["shards"] for name in _files_of(shard)} | {FILE_NAMES[meta["tokenizer"]]}
         (self.out_dir / "meta.json").unlink(missing_ok=True)
         for old in self.out_dir.iterdir():
             if DATASET_FILE.fullmatch(old.name) and old.name not in names:
@@ -231,9 +265,14 @@ def _fingerprint(folder: Path, shards: list[ShardEntry], domain: str) -> str:
     digests = {split: hashlib.sha256() for split in SPLITS}
     for shard in shards:
         if shard["domain"] == domain:
-            for block in _blocks(folder / shard["file"]):
-                digests[shard["split"]].update(block)
+            for name in _files_of(shard):
+                for block in _blocks(folder / name):
+                    digests[shard["split"]].update(block)
     return "".join(digest.hexdigest()[:16] for digest in digests.values())
+
+
+def _files_of(shard: ShardEntry) -> list[str]:
+    return [shard["file"], shard["file"].replace(".bin", ".replies")] if "replies" in shard else [shard["file"]]
 
 
 def _blocks(path: Path) -> Iterator[bytes]:

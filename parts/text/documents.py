@@ -2,9 +2,9 @@
 
 import hashlib
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from itertools import groupby
+from tempfile import SpooledTemporaryFile
 from typing import NamedTuple
 
 SEPARATOR = "<|endoftext|>"
@@ -12,6 +12,7 @@ CHUNK_CHARS = 2**18
 _LAST_WORD_END = re.compile(r".*\S(?= )", re.DOTALL)
 
 Bookmark = tuple[int, int, int]  # the file, the documents before this one in it, and the chunks before this one
+Turn = tuple[str, str]  # a role (system, user or assistant), and what it says
 
 
 class Chunk(NamedTuple):
@@ -19,11 +20,13 @@ class Chunk(NamedTuple):
     first: bool  # of its document
     domain: str = ""
     bookmark: Bookmark = (0, 0, 0)  # where a reader can begin, to give this chunk first
+    turns: tuple[Turn, ...] = ()  # of a conversation, which is always one chunk; `text` is then all that they say
+    where: str = ""  # a conversation's file and line, for messages
 
-
-def content_hash(text: str) -> int:
-    """64 bits. A document is known by the hash of its first chunk."""
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big")
+    def identity(self) -> int:
+        """64 bits by which a document is known: of its first chunk, or of a conversation's opening prompt."""
+        text = next(said for role, said in self.turns if role == "user").strip() if self.turns else self.text
+        return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big")
 
 
 def excerpt(text: str, length: int = 100) -> str:
@@ -32,18 +35,7 @@ def excerpt(text: str, length: int = 100) -> str:
 
 
 def cut_document(pieces: Iterable[str]) -> Iterator[str]:
-    """One document's chunks; none if it is blank. The cuts depend on the text alone, not on how it arrived."""
-    blank_start: list[bytes] | None = []  # compressed: there is no limit to how much whitespace there may be
-    for chunk in _cut(pieces):
-        if blank_start is not None and chunk.isspace():
-            blank_start.append(zlib.compress(chunk.encode()))
-            continue
-        yield from (zlib.decompress(held).decode() for held in blank_start or ())
-        blank_start = None
-        yield chunk
-
-
-def _cut(pieces: Iterable[str]) -> Iterator[str]:
+    """One document's chunks. The cuts depend on the text alone, not on how it arrived."""
     text = ""
     for piece in pieces:
         text, start = text + piece, 0
@@ -64,32 +56,45 @@ def split_documents(blocks: Iterable[str]) -> Iterator[Iterator[str]]:
 
 
 def _numbered_pieces(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
-    number, after_separator = 0, False
-    whitespace: list[bytes] = []  # held back until it is known whether a separator follows
-    for block in _with_whole_separators(blocks):
-        *ended, open_piece = block.split(SEPARATOR)
-        for index, piece in enumerate([*ended, open_piece]):
-            piece = piece.lstrip() if after_separator else piece
-            if body := piece.rstrip():
-                yield from ((number, zlib.decompress(held).decode()) for held in whitespace)
-                yield number, body
-                whitespace, after_separator = [], False
-            if index < len(ended):
-                yield number, ""
-                number, whitespace, after_separator = number + 1, [], True
-            elif len(body) < len(piece):
-                whitespace.append(zlib.compress(piece[len(body) :].encode()))
-    yield from ((number, zlib.decompress(held).decode()) for held in whitespace)
-    if number == 0:
-        yield number, ""
+    """Each piece with the number of its document. A blank document is one empty piece."""
+    number, has_text = 0, False
+    # Whitespace waits here until it is known whether a separator follows. There may be any amount of it.
+    with SpooledTemporaryFile(CHUNK_CHARS, "w+", encoding="utf-8", newline="") as whitespace:
+
+        def release() -> Iterator[tuple[int, str]]:
+            whitespace.seek(0)
+            while held := whitespace.read(CHUNK_CHARS):
+                yield number, held
+
+        for block in _with_whole_separators(blocks):
+            for index, piece in enumerate(block.split(SEPARATOR)):
+                if index:
+                    if not has_text:
+                        yield number, ""
+                    number, has_text = number + 1, False
+                if number and not has_text:
+                    piece = piece.lstrip()
+                if body := piece.rstrip():
+                    if not index:
+                        yield from release()
+                    yield number, body
+                    has_text = True
+            if index or body:
+                whitespace.seek(0)
+                whitespace.truncate()
+            whitespace.write(piece[len(body) :])
+        if has_text:
+            yield from release()
+        elif number == 0:
+            yield number, ""
 
 
 def _with_whole_separators(blocks: Iterable[str]) -> Iterator[str]:
     rest = ""
     for block in blocks:
-        block = rest + block
+        block, rest = rest + block, ""
         start = block.rfind("<", 1 - len(SEPARATOR))
-        may_begin_one = start >= 0 and SEPARATOR.startswith(block[start:])
-        block, rest = (block[:start], block[start:]) if may_begin_one else (block, "")
+        if start >= 0 and SEPARATOR.startswith(block[start:]):
+            block, rest = block[:start], block[start:]
         yield block
     yield rest

@@ -45,9 +45,11 @@ def score_tokens(
     """The summed loss, correct guesses and targets of all windows, or of that many evenly spread.
 
     Windows are `length` long and `stride` apart, by default the model's context. Where they overlap, a token counts
-    in the first that holds it.
+    in the first that holds it. A conversation has a window to itself.
     """
-    length = max(1, min(length or model.config.block_size, tokens.targets))
+    length = length or model.config.block_size
+    tokens = tokens.in_windows(length, packed=False)
+    length = max(1, min(length, tokens.targets))
     stride = min(stride or length, length)
     available = math.ceil((tokens.targets - length) / stride) + 1 if tokens.targets else 0
     count = min(available, most_windows or available)
@@ -86,12 +88,13 @@ def evaluate(model: Transformer, data: Data, rows: int, stop: StopRequest) -> di
 def _evaluate_split(model: Transformer, data: Data, split: str, rows: int, stop: StopRequest) -> dict[str, float]:
     """Each source gets equally many windows, and weighs in by its share of the run."""
     means, weights, metrics = [], [], {}
-    for source, share in zip(data.sources, data.mixture.overall_shares(), strict=True):
-        tokens, all_of_val = getattr(source, split), source.val.targets // data.cfg.block_size + 1
+    for source, val, share in zip(data.sources, data.val, data.mixture.overall_shares(), strict=True):
+        tokens = val if split == "val" else source.train.in_windows(data.cfg.block_size, packed=False)
+        all_of_val = val.targets // data.cfg.block_size + 1
         windows = math.ceil(rows / len(data.sources)) or all_of_val
         loss, correct, count = score_tokens(model, tokens, windows, data.cfg.batch_size, data.world, stop).tolist()
         if count:
-            means.append([loss / count, correct / count, source.bytes[split] / tokens.targets])
+            means.append([loss / count, correct / count, tokens.bytes / tokens.scored])
             weights.append(share)
             if split == "val" and len(data.sources) > 1:
                 metrics[f"val_loss/{source.name}"] = loss / count

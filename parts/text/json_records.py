@@ -1,0 +1,217 @@
+"""Records from JSON Lines, and from JSON of any size, whatever they are wrapped in."""
+
+import json
+import re
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import IO
+
+from parts.errors import UserError
+from parts.text.conversations import turn_list
+from parts.text.fields import BULK, BrokenRecord, Record, names_text, note_once, plain, value_at
+from parts.text.files import InputFile
+from parts.text.records import Records, check_length, lines_of
+
+_HELD_CHARS = 2**22  # a longer list is read an item at a time
+_LONG = object()  # stands for a value that is longer
+_NOT_SPACE = re.compile(r"\S|\Z")
+
+
+def json_lines(file: InputFile) -> Records:
+    for number, line in enumerate(lines_of(file), 1):
+        line = line.lstrip("\ufeff")  # left by joining files
+        try:
+            value = json.loads(line) if line.strip() else None
+        except (ValueError, RecursionError) as error:
+            value = BrokenRecord(f"invalid JSON ({getattr(error, 'msg', error)})")
+        for record in value if isinstance(value, list) and not turn_list(value) else [value]:
+            yield f"line {number}", record
+
+
+def json_values(file: InputFile, asked: list[str]) -> Records:
+    """The items of an array, the records that an object wraps, or values one after another."""
+    with file.open_text() as stream:
+        scanner, count = _Scanner(stream, file.path), 0
+        while start := scanner.peek():
+            line, count = scanner.line, count + 1
+            if start == "[":
+                for _ in scanner.entries("]"):
+                    yield f"line {scanner.line}", scanner.value()
+                continue
+            scanner.held, scanner.streamed = 0, ""
+            value = yield from _stream_long_list(scanner, asked, "")
+            if scanner.streamed:
+                continue
+            records = _unwrap(value, asked, file.path, alone=count == 1 and not scanner.peek())
+            for number, record in enumerate(records, 1):
+                yield (f"line {line}" if record is value else f"record {number} from line {line} on"), record
+
+
+def _unwrap(value: object, asked: list[str], path: Path, alone: bool) -> list:
+    """The records within one value: {"data": [...]}, a table as pandas writes it, or else the value itself."""
+    if not isinstance(value, dict) or not value:
+        return [value]
+    if alone and (rows := _table_rows(value)):
+        return rows
+    if any(map(turn_list, value.values())):
+        return [value]
+    containers = {key: inner for key, inner in value.items() if isinstance(inner, list | dict) and inner}
+    wanted = {plain(name.partition(".")[0]) for name in asked}
+    if named := [key for key in value if plain(key) in wanted or (names_text(key) and not asked)]:
+        lists = [key for key in named if isinstance(value[key], list)]
+        if lists != named or not alone or (names_text(named[0]) and not _holds_records(value[named[0]])):
+            return [value]
+        return [{key: item} if asked else item for key in lists for item in value[key]]
+    sizes = {key: len(str(inner)) for key, inner in value.items()}
+    largest = max(sizes, key=lambda key: sizes[key])
+    if largest not in containers or sizes[largest] < BULK * sum(sizes[key] for key in containers):
+        return [value]
+    if isinstance(value[largest], dict):
+        records = _unwrap(value[largest], asked, path, alone)
+        if len(records) == 1:
+            return [value]
+    elif _holds_records(value[largest]):
+        records = value[largest]
+    elif alone:
+        records = [{largest: item} for item in value[largest]]
+    else:
+        return [value]
+    _mention_left_out({key: value[key] for key in value if key != largest}, path)
+    return records
+
+
+def _holds_records(items: list) -> bool:
+    return any(isinstance(item, dict) for item in items[:10])
+
+
+def _table_rows(table: dict) -> list:
+    """The rows of a table that is stored by columns, or as a map from ids to rows. Empty if it is not one."""
+    members = list(table.values())
+    if isinstance(table.get("columns"), list) and isinstance(table.get("data"), list):  # pandas' "split"
+        names = list(map(str, table["columns"]))
+        return [dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in table["data"]]
+    if all(isinstance(m, list) and len(m) == len(members[0]) and not _holds_records(m) for m in members):
+        return [dict(zip(table, row, strict=True)) for row in zip(*members, strict=True)]
+    are_alike = all(isinstance(member, dict) and member.keys() == members[0].keys() for member in members)
+    if are_alike and _are_ids(members[0]) and not _are_ids(table):
+        return [{name: column[key] for name, column in table.items()} for key in members[0]]
+    kinds = {type(member) for member in members}
+    if kinds == {str} and 2 * max(map(len, members)) > sum(map(len, members)):  # one record with many short fields
+        return []
+    if kinds == {list} and _are_ids(table):  # such as each author's poems
+        return [item for member in members for item in ([member] if turn_list(member) else member)]
+    return members if kinds in ({dict}, {str}) and _are_ids(table) else []
+
+
+def _are_ids(keys: dict) -> bool:
+    """As opposed to the names of fields, which are few and are not numbers."""
+    return (len(keys) >= 10 or all(map(str.isdigit, keys))) and not any(map(names_text, keys))
+
+
+def _mention_left_out(members: Record, path: Path) -> None:
+    for key, member in members.items():
+        if len(str(member)) > 1000:
+            note_once(f"{path}: what is under {key} is not read. --text_field={key}.FIELD would choose it")
+
+
+def _stream_long_list(scanner: "_Scanner", asked: list[str], trail: str) -> Generator[tuple[str, object], None, object]:
+    """Reads one value. Yields the items of a list in it that is too long to hold, and returns the rest."""
+    start = scanner.peek()
+    if (value := scanner.value(_HELD_CHARS if start in "[{" else 0)) is not _LONG:
+        check_length(scanner.held, scanner.path, scanner.line)
+        return value
+    if start == "{":
+        members: Record = {}
+        is_record = False
+        for _ in scanner.entries("}"):
+            key = str(scanner.value())
+            scanner.expect(":")
+            is_record |= names_text(key) and scanner.peek() == '"'
+            if is_record:
+                members[key] = scanner.value()
+            else:
+                members[key] = yield from _stream_long_list(scanner, asked, f"{trail}.{key}" if trail else key)
+        if scanner.streamed:
+            _mention_left_out(members, scanner.path)
+        return members
+    held, is_named = scanner.held, any(f"{plain(name)}.".startswith(f"{plain(trail)}.") for name in asked)
+    for number, _ in enumerate(scanner.entries("]")):
+        position, item = f"line {scanner.line}", scanner.value()
+        if number == 0:
+            is_wanted = not asked or is_named or value_at(item, asked[0]) is not None
+            if is_wanted and scanner.streamed:
+                raise UserError(
+                    f"{scanner.path} has long lists under both {scanner.streamed} and {trail}. "
+                    f"Choose one, as with --text_field={trail} or {trail}.FIELD, or save the records as JSON Lines."
+                )
+            scanner.streamed = trail if is_wanted else scanner.streamed
+        if is_wanted:
+            yield position, item if isinstance(item, dict) and not is_named else {trail: item}
+    scanner.held = held
+    return None
+
+
+class _Scanner:
+    """Steps through JSON with only a stretch of it in memory."""
+
+    def __init__(self, stream: IO[str], path: Path) -> None:
+        self.stream, self.path = stream, path
+        self.text, self.at, self.line = "", 0, 1
+        self.held = 0  # characters of the values that were read
+        self.streamed = ""  # the path of the list whose items were handed out
+        self._decode = json.JSONDecoder().raw_decode
+
+    def peek(self) -> str:
+        """The next character that is not a space, or "" at the end."""
+        while True:
+            if found := _NOT_SPACE.search(self.text, self.at):
+                self._advance(found.start())
+            if self.at < len(self.text) or not self._read_more():
+                return self.text[self.at : self.at + 1]
+
+    def expect(self, character: str) -> None:
+        if self.peek() != character:
+            raise self._invalid(f"a {character!r} is missing" if self.peek() else "it never ends", self.line)
+        self.at += 1
+
+    def entries(self, closing: str) -> Iterator[None]:
+        """Stops before each entry of the array or object that begins here. The caller reads the entry."""
+        self.at += 1
+        while self.peek() != closing:
+            yield
+            if self.peek() != closing:
+                self.expect(",")
+        self.at += 1
+
+    def value(self, most_chars: int = 0) -> object:
+        """The next value; or _LONG, without moving, if it has over `most_chars` characters."""
+        self.peek()
+        while True:
+            try:
+                value, end = self._decode(self.text, self.at)
+                if end < len(self.text) - 2 or not self._read_more():  # a number may go on
+                    break
+            except json.JSONDecodeError as error:
+                line = self.line + self.text.count("\n", self.at, error.pos)
+                may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
+                if may_be_cut and 0 < most_chars < len(self.text) - self.at:
+                    return _LONG
+                check_length(len(self.text) - self.at, self.path, self.line)
+                if not (may_be_cut and self._read_more()):
+                    raise self._invalid(error.msg, line) from None
+        check_length(end - self.at, self.path, self.line)
+        self.held += end - self.at
+        self._advance(end)
+        return value
+
+    def _advance(self, end: int) -> None:
+        self.line += self.text.count("\n", self.at, end)
+        self.at = end
+
+    def _read_more(self) -> bool:
+        if more := self.stream.read(max(2**20, len(self.text) - self.at)):
+            self.text, self.at = self.text[self.at :] + more, 0
+        return bool(more)
+
+    def _invalid(self, reason: str, line: int) -> UserError:
+        return UserError(f"{self.path}, line {line}: invalid JSON ({reason}). What follows cannot be read: repair it.")

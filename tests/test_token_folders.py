@@ -1,0 +1,90 @@
+"""Folders of tokens as nanoGPT, llm.c and llama2.c write them."""
+
+import json
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+import sentencepiece
+from helpers import stories
+
+from parts.data.datasets import open_dataset
+from parts.data.tokenizer_sources import existing_tokenizer
+from parts.errors import UserError
+
+TEXT = "".join(stories(40))
+TABLE = {character: index for index, character in enumerate(sorted(set(TEXT)))}
+IDS = [TABLE[character] for character in TEXT]
+
+
+def write_bare(folder, ids=IDS, dtype="<u2"):
+    np.array(ids[:-200], dtype).tofile(folder / "train.bin")
+    np.array(ids[-200:], dtype).tofile(folder / "val.bin")
+
+
+def write_with_header(path, ids):
+    header = np.zeros(256, "<i4")
+    header[:3] = 20240520, 1, len(ids)
+    path.write_bytes(header.tobytes() + np.array(ids, "<u2").tobytes())
+
+
+def text_of(folder, tokenizer=None):
+    tokenizer, (source,) = open_dataset(str(folder), tokenizer)
+    return [tokenizer.decode(split.read(np.array([0]), split.targets + 1)[0]) for split in (source.train, source.val)]
+
+
+@pytest.fixture
+def characters(tmp_path):
+    (tmp_path / "vocab.json").write_text(json.dumps(TABLE))
+    return existing_tokenizer(str(tmp_path / "vocab.json"))
+
+
+@pytest.mark.parametrize("dtype", ["<u2", "<i4", "<i8"])
+def test_ids_of_any_width(tmp_path, dtype):
+    write_bare(tmp_path, dtype=dtype)
+    (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"stoi": TABLE}))
+    assert text_of(tmp_path) == [TEXT[:-200], TEXT[-200:]]
+
+
+def test_a_vocabulary_size_alone_gives_numbers_until_a_tokenizer_is_named(tmp_path, characters, capsys):
+    write_bare(tmp_path)
+    (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": len(TABLE)}))
+    assert (
+        text_of(tmp_path)[1].split() == list(map(str, IDS[-200:])) and "no text for its ids" in capsys.readouterr().err
+    )
+    assert "".join(text_of(tmp_path, characters)) == TEXT
+    write_bare(tmp_path, [*IDS, 999])
+    with pytest.raises(UserError, match="id 999, outside the vocabulary"):
+        text_of(tmp_path, characters)
+
+
+def test_llm_c_shards_are_read_without_their_headers(tmp_path, characters):
+    for name, ids in {"val_000000": IDS[:300], "train_000001": IDS[300:999], "train_000002": IDS[999:]}.items():
+        write_with_header(tmp_path / f"fineweb_{name}.bin", ids)
+    assert text_of(tmp_path, characters) == [TEXT[300:], TEXT[:300]]
+    shard = tmp_path / "fineweb_train_000002.bin"
+    shard.write_bytes(shard.read_bytes()[:-100])
+    with pytest.raises(UserError, match="000002.bin is missing, empty or cut short"):
+        text_of(tmp_path, characters)
+
+
+def test_a_llama2c_folder_takes_the_tokenizer_beside_it(tmp_path, dataset):
+    model = sentencepiece.SentencePieceProcessor(model_file=str(dataset / "tokenizer.model"))
+    (folder := tmp_path / "tok330").mkdir()
+    for number in range(3):
+        ids = [index for text in stories(9, number) for index in model.encode(text, add_bos=True)]
+        np.array(ids, "<u2").tofile(folder / f"data{number:02d}.bin")
+    with pytest.raises(UserError, match="not GPT-2's.*--tokenizer"):
+        text_of(folder)
+    shutil.copy(dataset / "tokenizer.model", tmp_path / "tok330.model")
+    assert text_of(folder) == ["".join(stories(9, 1) + stories(9, 2)), "".join(stories(9, 0))]
+
+
+@pytest.mark.slow
+def test_taking_ids_for_gpt2s_is_announced_with_the_text_that_gives(tmp_path, characters, capsys):
+    write_bare(tmp_path)
+    garbled, said = text_of(tmp_path)[0], capsys.readouterr().err
+    assert (
+        "taken for GPT-2's" in said and repr(garbled[:4])[1:-1] in said and f"--tokenizer={tmp_path}/vocab.json" in said
+    )
