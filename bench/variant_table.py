@@ -69,7 +69,7 @@ def _speculation(out_dir: str, temperature: float) -> str:
 def main() -> None:
     cfg = configure(Settings)
     require_text(cfg.input, cfg.val_input)
-    rows: dict[str, dict] = {"plain": {}} | {name: {"variants": name} for name in all_variants()}
+    rows: dict[str, dict] = {"plain": {}} | {name: {"variants": name} for name in all_variants() if name != "lora"}
     if "oscillators" in rows:
         rows["oscillators + switches"] = {"variants": "oscillators"} | _SWITCHES
     remarks = []

@@ -50,6 +50,9 @@ def build_sharded_model(settings: Values, origin: Checkpoint | None, added: list
         model = build_model(settings)
     for block in model.blocks:
         fully_shard(block, mesh=mesh)
+        # FSDP's hook would pass on a copy of the Context, and what the block reports would be lost. Hide it from that.
+        block.register_forward_pre_hook(lambda _, inputs: (inputs[0], lambda: inputs[1]), prepend=True)
+        block.register_forward_pre_hook(lambda _, inputs: (inputs[0], inputs[1]()))
     fully_shard(model, mesh=mesh)  # the rest together, since the head may be the embedding
     model.to_empty(device=world.device)
 
@@ -134,11 +137,11 @@ def save_tensors(checkpoint: Checkpoint, folder: Path, world: World) -> Checkpoi
     for index, state in checkpoint["optimizer"].items():
         tensors |= {f"optimizer/{index}/{key}": tensor for key, tensor in state.items()}
     try:
-        dcp.save(tensors, checkpoint_id=folder / name)
+        dcp.save(tensors, storage_writer=_Writer(folder / name))
     except dcp.CheckpointException as failure:
         error, _ = next(iter(failure.failures.values()))
         raise UserError(
-            f"cannot write {folder / name}: {error.__context__ or error}. What was saved before is intact. "
+            f"cannot write {folder / name}: {error}. What was saved before is intact. "
             "Free some space or put the permissions right, then run it again, without --overwrite."
         ) from None
     mine = [*(folder / name).glob(f"__{world.rank}_*"), *([folder / name / ".metadata"] if world.rank == 0 else [])]
@@ -221,3 +224,11 @@ class _Reader(dcp.FileSystemReader):
     def read_metadata(self, *arguments: object, **options: object) -> Metadata:
         with open(Path(self.path, ".metadata"), "rb") as file:
             return _MetadataOnly(file).load()
+
+
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future:
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:  # torch.save wraps the system's error, which would not reach the other ranks
+            raise error.__context__ or error from None

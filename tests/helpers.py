@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import random
 import runpy
+import shutil
 import signal
 import socket
 import subprocess
@@ -25,7 +26,9 @@ TINY |= {"device": "cpu"}
 
 STARTED = []
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["torch", "torch._dynamo", "sentencepiece", "tqdm"])
+_processes.set_forkserver_preload(
+    ["torch", "torch._dynamo", "torch.distributed.fsdp", "filelock", "sentencepiece", "tqdm"]
+)
 
 
 def stories(count, seed=0):
@@ -207,3 +210,18 @@ def forward(self, *batch, **options):
 devices.seed_dropout, model.Transformer.forward = seed, forward
 """)
     return path
+
+
+def fork_with(folder, edits):
+    """A copy of the source, with each (old, new) of `edits` made in its model.py."""
+    fork = folder / "fork"
+    for name in ("parts", "variants"):
+        shutil.copytree(ROOT / name, fork / name)
+    for path in ROOT.glob("*.py"):
+        shutil.copy2(path, fork)
+    source = (fork / "model.py").read_text()
+    for old, new in edits:
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    (fork / "model.py").write_text(source)
+    return fork

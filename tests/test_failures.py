@@ -1,17 +1,25 @@
 """Kills, signals, full disks, divergence and damaged data, with real processes."""
 
 import os
+import pty
 import random
+import re
 import shutil
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
 import torch
 from helpers import (
+    ROOT,
+    STARTED,
+    TINY,
     assert_close_runs,
     assert_same_run,
     column,
+    flags,
     free_port,
     metrics,
     run,
@@ -47,17 +55,66 @@ def test_kills_at_any_moment_change_nothing(dataset, domains, tmp_path, settings
     kill_until_done({str(dataset): 2, str(domains): 1}, tmp_path, kills, **settings)
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT"])
-@pytest.mark.parametrize("during", ["training", "not training"])
-def test_a_signal_to_one_rank_saves_and_stops_all(dataset, tmp_path, name, during):
+@pytest.fixture(scope="module")
+def unbroken_pair(dataset, tmp_path_factory):
+    train(dataset, out_dir := tmp_path_factory.mktemp("pair"), dropout=0.1, ranks=2)
+    return out_dir
+
+
+@pytest.mark.parametrize(
+    ("name", "during"),
+    [
+        ("SIGTERM", "training"),
+        ("SIGHUP", "training"),
+        ("SIGINT", "training"),
+        ("SIGUSR1", "not training"),
+        ("SIGQUIT", "not training"),
+    ],
+)
+def test_a_signal_to_one_rank_saves_and_stops_all(dataset, unbroken_pair, tmp_path, name, during):
     settings = {"dropout": 0.1, "ranks": 2}
     once = f"step == 7 and rank == 1 and {during} and not hasattr(self, 'sent')"
     fault = sabotage(tmp_path, f"if {once}: self.sent = os.kill(os.getpid(), signal.{name})")
     assert "stopped at step 8" in train(dataset, tmp_path / "parts", fault, **settings).out
     assert saved(tmp_path / "parts")["step"] == 8 and len(column(tmp_path / "parts", "val_loss")) == 1
+    assert not (tmp_path / "parts" / "finished").exists()
     train(dataset, tmp_path / "parts", **settings)
-    train(dataset, tmp_path / "whole", **settings)
-    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+    assert_same_run(unbroken_pair, tmp_path / "parts")
+    assert (tmp_path / "parts" / "finished").exists()
+
+
+def test_a_closed_terminal_saves_the_run(dataset, tmp_path):
+    keyboard, terminal = pty.openpty()
+    settings = TINY | {"dataset": dataset, "out_dir": tmp_path, "max_iters": 10**6, "eval_interval": 0}
+    command = ["setsid", "--ctty", sys.executable, ROOT / "train.py", *flags(settings | {"log_interval": 5})]
+    STARTED.append(process := subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal))
+    os.close(terminal)
+    wait_until(lambda: metrics(tmp_path))
+    os.close(keyboard)
+    assert process.wait(100) == 0 and saved(tmp_path)["step"] >= column(tmp_path, "step")[-1]
+
+
+def test_under_nohup_a_hangup_changes_nothing(dataset, tmp_path):
+    (tmp_path / "nohup.py").write_text("import signal\nsignal.signal(signal.SIGHUP, signal.SIG_IGN)")
+    fault = sabotage(tmp_path, "os.kill(os.getpid(), signal.SIGHUP)")
+    assert "finished at step 12" in train(dataset, tmp_path / "run", tmp_path / "nohup.py", fault).out
+
+
+@pytest.mark.parametrize("hang", ["time.sleep(999)", "os.kill(os.getpid(), signal.SIGSTOP)"])
+def test_a_hung_rank_is_named_and_the_others_give_up(dataset, tmp_path, hang):
+    fault = sabotage(tmp_path, f"step == 2 and rank == 1 and {hang}")
+    first, _ = start_ranks(2, dataset, tmp_path / "run", fault, timeout_minutes=0.1)
+    assert first.wait(100).code == 1 and re.search(r"waiting for \d+ s: rank 1 on \S+ is at \w+.py, line", first.err)
+
+
+@pytest.mark.parametrize("eval_interval", [0, 1])
+def test_data_that_fails_is_followed_by_a_save(dataset, tmp_path, eval_interval):
+    data = shutil.copytree(dataset, tmp_path / "data")
+    fault = sabotage(tmp_path, f"step == 2 and training and os.system('rm -f {data}/*.bin')")
+    processes = start_ranks(2, data, tmp_path / "run", fault, eval_interval=eval_interval)
+    assert max(process.wait().code for process in processes) == 1 and "stopped at step" in processes[0].out
+    assert "Traceback" not in processes[0].err + processes[1].err
+    assert 3 <= saved(tmp_path / "run")["step"] == column(tmp_path / "run", "step")[-1] < 12
 
 
 def test_a_second_ctrl_c_leaves_at_once(dataset, tmp_path):
@@ -156,7 +213,7 @@ def test_torchrun_prints_a_mistake_once(tmp_path):
     assert output.count("there is no dataset") == 1
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
+@pytest.mark.parametrize("name", ["SIGHUP", pytest.param("SIGTERM", marks=pytest.mark.slow), "SIGKILL"])
 def test_ending_torchrun_saves_the_run(dataset, tmp_path, name):
     out_dir = tmp_path / "run"
     launcher = torchrun(
@@ -168,7 +225,7 @@ def test_ending_torchrun_saves_the_run(dataset, tmp_path, name):
     assert saved(out_dir)["step"] == column(out_dir, "step")[-1]
 
 
-@pytest.mark.parametrize("rendezvous", ["static", "c10d"])
+@pytest.mark.parametrize("rendezvous", ["static", pytest.param("c10d", marks=pytest.mark.slow)])
 def test_two_machines_survive_a_killed_worker(dataset, tmp_path, rendezvous):
     train(dataset, tmp_path / "whole")
     once = f"step == 6 and rank == 1 and not os.path.exists({str(tmp_path / 'died')!r})"

@@ -68,7 +68,7 @@ def test_attention_equals_the_plain_masked_form(window, past, dtype):
 
 @pytest.mark.parametrize(("vocab_size", "z_loss", "penalty"), [(4096, 0, 0), (4099, 0.1, 0), (4104, 0.01, 0.2)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_chunked_head_equals_plain_cross_entropy(vocab_size, z_loss, penalty, dtype):
+def test_the_score_equals_plain_cross_entropy_and_its_penalties(vocab_size, z_loss, penalty, dtype):
     model = small(vocab_size=vocab_size, z_loss=z_loss, logit_penalty=penalty)
     hidden = torch.randn(3, 400, 32, requires_grad=True)
     with torch.autocast("cpu", torch.bfloat16, enabled=dtype != torch.float32):
@@ -122,3 +122,11 @@ def test_model_py_loads_and_generates_on_its_own(trained, tmp_path):
     assert output.stdout.strip() == str(
         Transformer.load(trained / "best.pt").generate(torch.tensor([[1]]), 40, 0).tolist()
     )
+
+
+def test_losses_for_each_token_and_logits_without_targets():
+    model, tokens = small(), torch.randint(96, (2, 9))
+    targets = tokens.roll(-1, 1).index_fill(1, torch.tensor([0, 8]), IGNORE)
+    expected = F.cross_entropy(model(tokens).mT, targets, reduction="none")
+    torch.testing.assert_close(model(tokens, targets, reduction="none").loss, expected)
+    torch.testing.assert_close(model(tokens, targets).loss, expected.sum().detach() / 14)

@@ -1,6 +1,6 @@
 import re
 import sys
-from dataclasses import asdict, fields
+from dataclasses import asdict, dataclass, field, fields
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from helpers import ROOT, Process, run
 
 import prepare
 import train
-from configurator import build, configure, read_arguments
+from configurator import build, check, configure, read_arguments
 from parts.assembly import build_model, with_variant_settings
 from parts.errors import UserError
 
@@ -117,7 +117,7 @@ def preset(command_line, name, **more):
 
 @pytest.mark.parametrize("name", [path.stem for path in sorted((ROOT / "config").glob("*.py"))])
 def test_every_preset_builds_and_runs(command_line, name):
-    cfg, model = preset(command_line, name, vocab_size=512 if name == "260K" else 32000)
+    cfg, model = preset(command_line, name, vocab_size={"260K": 512, "124M": 50257}.get(name, 32000))
     tokens = torch.zeros(1, cfg.block_size, dtype=torch.long, device="meta")
     assert model(tokens, tokens).objective.requires_grad and cfg.warmup_iters < cfg.max_iters
     if size := re.fullmatch(r"(\d+)([KM]).*", name):
@@ -140,3 +140,51 @@ def test_the_42M_recipe(command_line):
     pinned |= {"grad_clip": 1, "eval_iters": 100, "eval_interval": 2000, "patience": 15, "variants": "", "dropout": 0}
     assert {key: getattr(cfg, key) for key in pinned} == pinned
     assert sum(weight.numel() for weight in model.parameters()) == 41_689_600
+
+
+@dataclass
+class Mine:
+    shift: float = 0.0
+    cap: float | None = 30.0
+    layers: tuple[int, ...] = ()
+    names: list[str] = field(default_factory=list)
+    untyped: list = field(default_factory=list)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["--shift=-2.5"], -2.5),
+        (["--shift", "-1"], -1.0),
+        (["--cap=None"], None),
+        (["--cap=-3"], -3.0),
+        (["--layers=3"], (3,)),
+        (["--layers=1,-2"], (1, -2)),
+        (["--names=a"], ["a"]),
+        (["--names=a/b,7"], ["a/b", "7"]),
+        (["--untyped=0.5"], [0.5]),
+    ],
+)
+def test_a_new_setting_may_be_negative_optional_or_a_list(command_line, arguments, expected):
+    command_line(*arguments)
+    assert repr(getattr(configure(Mine), arguments[0][2:].partition("=")[0])) == repr(expected)
+
+
+@pytest.mark.parametrize("script", ["prepare", "train", "sample", "evaluate"])
+def test_the_scripts_own_numbers_refuse_negatives(script):
+    schema = __import__(script).Settings
+    if script == "train":
+        schema = with_variant_settings(schema, "hrm,jepa,latent,moe,mtp")
+    numbers = [entry.name for entry in fields(schema) if type(entry.default) in (int, float)]
+    for key in numbers:
+        with pytest.raises(UserError, match="0 or more"):
+            check(schema, {key: -1})
+    assert numbers
+
+
+def test_a_flag_that_a_later_config_file_overrides_gets_a_note(command_line, capsys):
+    command_line("--n_embd=64", "--n_layer=8", "--seed=1", "config/42M.py", "--n_head=4")
+    configure(train.Settings)
+    assert capsys.readouterr().err.splitlines() == [
+        "--n_embd is overridden by config/42M.py, which sets 512. Put flags after config files."
+    ]

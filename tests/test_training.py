@@ -2,6 +2,7 @@ import json
 import math
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
@@ -165,17 +166,40 @@ def test_dry_run_reports_and_writes_nothing(dataset, reference, tmp_path):
     assert not (tmp_path / "new").exists() and snapshot(reference) == before
 
 
-def test_a_terminal_gets_a_bar_and_a_log_gets_lines(dataset, tmp_path):
-    assert (
-        "\r" not in (process := train(dataset, tmp_path / "log")).out + process.err
-        and "step 7/12 | loss" in process.out
-    )
+def test_a_terminal_gets_a_bar_and_lines_that_fit_and_a_log_gets_whole_lines(dataset, tmp_path):
+    process = train(dataset, tmp_path / "log")
+    assert "\r" not in process.out + process.err and re.search(r"^step 7/12 \| loss .* GB$", process.out, re.MULTILINE)
     reader, terminal = pty.openpty()
-    command = [sys.executable, ROOT / "train.py", *flags(TINY | {"dataset": dataset, "out_dir": tmp_path / "bar"})]
-    subprocess.run(["stty", "cols", "150", "rows", "30"], stdin=terminal, check=True)
-    subprocess.run(command, stdout=subprocess.DEVNULL, stderr=terminal, check=True)
+    command = [sys.executable, ROOT / "train.py", *flags(TINY | {"dataset": dataset, "out_dir": "bar"})]
+    subprocess.run(["stty", "cols", "80", "rows", "30"], stdin=terminal, check=True)
+    subprocess.run(command, stdout=terminal, stderr=terminal, cwd=tmp_path, check=True)
     os.set_blocking(reader, False)
-    assert "12/12" in b"".join(iter(open(reader, "rb", buffering=0).read, None)).decode()  # noqa: SIM115
+    with open(reader, "rb", buffering=0) as screen:
+        text = b"".join(iter(screen.read, None)).decode()
+    lines = re.split("[\r\n]", text.partition("compile: off")[2])
+    assert max(map(len, lines)) < 80 and any(re.search(r"12/12 .*loss \S+ \S+ tokens/s *$", line) for line in lines)
+    assert f"val_bits_per_byte {column(tmp_path / 'bar', 'val_bits_per_byte')[-1]:.4f}" in text
+
+
+def test_escape_sequences_in_data_and_samples_are_spelt_out(tmp_path):
+    (tmp_path / "text.txt").write_text("\x1b[2J\x9b\x07" * 500)
+    run("prepare.py", input=tmp_path / "text.txt", out_dir=tmp_path / "data", tokenizer="char")
+    process = train(tmp_path / "data", tmp_path / "run", sample_tokens=20)
+    assert not set("\x1b\x9b\x07") & set(process.out + process.err) and "\\x1b" in process.out
+    assert "the data begins: '\\x1b[2J" in process.err
+
+
+def test_too_little_text_gets_advice(dataset, reference, tmp_path):
+    run(
+        "prepare.py",
+        input=write_text(tmp_path / "t.txt", stories(6)),
+        out_dir=tmp_path / "data",
+        tokenizer=dataset,
+        val_fraction=0.2,
+    )
+    process = train(tmp_path / "data", tmp_path / "run", max_iters=200, eval_interval=40, log_interval=0)
+    assert "may be memorised" in process.err and "val_loss rests on" in process.err
+    assert re.search("is memorising|far worse than the best", process.out)
 
 
 def test_clear_errors_before_training(dataset, tmp_path):

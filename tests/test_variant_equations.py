@@ -66,6 +66,17 @@ def test_moe_equals_the_dense_sum_but_runs_each_token_twice_only():
     assert sum(rows) == 2 * 140 and [ctx.terms[f"moe_load/{i}"][1][0] * 280 for i in range(6)] == pytest.approx(rows)
 
 
+def test_grouped_matmuls_equal_the_experts_in_turn():
+    moe, results, calls = small("moe", moe_experts=40).blocks[0].mlp.train(), [], []
+    moe.experts[0].register_forward_hook(lambda *_: calls.append(moe.groups))
+    for moe.groups in (True, False):
+        with torch.autocast("cpu", torch.bfloat16):
+            y = moe(STATES[:, :8], Context(TOKENS[:, :8]))  # so few tokens leave some experts idle
+        results.append([y, *torch.autograd.grad(y.square().mean(), list(moe.parameters()))])
+    torch.testing.assert_close(*results, atol=1e-3, rtol=0.02)
+    assert calls == [False]
+
+
 def test_idle_experts_hang_no_rank_and_settings_need_their_variant(dataset, tmp_path):
     small("moe")
     start_training(dataset, tmp_path, moe_experts=40).is_refused("--variants=moe")

@@ -17,6 +17,10 @@ OPTIONS = {
 }
 
 
+# Those that are added to a trained model have tests of their own.
+NAMES = [n for n in all_variants() if not hasattr(importlib.import_module(f"variants.{n}"), "ADDED_TO_TRAINED_MODEL")]
+
+
 def conflicts(name):
     return getattr(importlib.import_module(f"variants.{name}"), "CONFLICTS", {})
 
@@ -32,8 +36,8 @@ def stack(names):
     }
 
 
-CASES = [{"variants": name} for name in all_variants()] + [stack([name]) for name in all_variants() if name in OPTIONS]
-CASES += [stack(all_variants()), stack(sorted(all_variants(), key=lambda name: not conflicts(name)))]
+CASES = [{"variants": name} for name in NAMES] + [stack([name]) for name in NAMES if name in OPTIONS]
+CASES += [stack(NAMES), stack(sorted(NAMES, key=lambda name: not conflicts(name)))]
 
 
 @pytest.fixture(params=CASES, ids=lambda case: case["variants"] + "+" * (len(case) > 1))
@@ -87,6 +91,44 @@ def test_every_parameter_gets_a_gradient_and_a_batch_is_overfitted(case, bf16):
         optimizer.step()
         reached |= {name for name, weight in model.named_parameters() if step < 5 and weight.grad.any()}
     assert reached == {name for name, _ in model.named_parameters()} and output.accuracy > 0.95
+
+
+@pytest.mark.parametrize("recompute", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_in_bf16_the_model_is_one_graph(case, recompute):
+    assert_one_graph(small(case, activation_checkpointing=recompute))
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"window": 7, "n_kv_head": 1, "z_loss": 0.1, "activation_checkpointing": True}]
+)
+def test_so_is_the_plain_model(settings):
+    assert_one_graph(small(settings))
+
+
+def assert_one_graph(model):
+    torch.compiler.reset()
+    inputs, graphs = batch(), []
+    compiled = torch.compile(
+        model, fullgraph=True, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(compiled(*inputs), model(*inputs))
+        compiled(*batch())
+    assert len(graphs) == 1
+
+
+def test_built_on_meta_and_initialised_afterwards_it_starts_alike(case):
+    with torch.device("meta"):
+        late = small(case)
+    try:
+        late.init_weights()
+    except AttributeError:
+        pytest.skip("a module of this variant has no reset_parameters, which only building on meta needs")
+    usual = small(case)
+    assert late.head.weight is late.embedding.weight
+    torch.testing.assert_close(dict(late.named_buffers()), dict(usual.named_buffers()))
+    for (name, one), other in zip(late.named_parameters(), usual.parameters(), strict=True):
+        assert torch.equal(one, other) or 0.5 < one.std() / other.std() < 2, name
 
 
 def test_resume_is_exact_and_two_ranks_equal_one(case, domains, tmp_path):

@@ -1,0 +1,132 @@
+"""Replacing a run, going back in one and branching from one, none of which may lose anything."""
+
+import os
+import shlex
+import shutil
+import signal
+
+import pytest
+import torch
+from helpers import (
+    Process,
+    assert_same_run,
+    column,
+    metrics,
+    run,
+    sabotage,
+    saved,
+    snapshot,
+    start_training,
+    train,
+    wait_until,
+)
+
+
+@pytest.fixture(scope="module")
+def whole(dataset, tmp_path_factory):
+    train(dataset, out_dir := tmp_path_factory.mktemp("whole") / "run", snapshot_interval=4, dropout=0.1)
+    return out_dir
+
+
+@pytest.fixture
+def copy(whole, tmp_path):
+    return shutil.copytree(whole, tmp_path / "my run")
+
+
+def test_a_ruined_run_names_the_way_back_and_that_way_works(copy):
+    process = run("train.py", "--resume", out_dir=copy, max_iters=20, learning_rate=30)
+    assert "rate jumps" in process.err and process.out.count("far worse than the best") == 2
+    flag = shlex.split(process.out.rpartition("run with ")[2])[0]
+    ruined = saved(copy)["model"]
+    run("train.py", flag, max_iters=16, lr_decay_iters=12)
+    assert column(copy, "step") == list(range(1, 17)) and max(column(copy, "loss")) < 6
+    torch.testing.assert_close(saved(copy / "set_aside" / "1")["model"], ruined)
+    assert column(copy / "set_aside" / "1", "step") == list(range(1, 21))
+
+
+def test_going_back_is_exact_and_later_checkpoints_are_not_picked_up(whole, copy):
+    file = copy / "snapshot_00000004.pt"
+    assert "without --resume_from" in run("train.py", resume_from=file, stop_after=6).out
+    assert (saved(copy)["step"], saved(copy, "best.pt")["step"]) == (6, 4) and not (copy / "finished").exists()
+    aside = {path.name for path in (copy / "set_aside" / "1").glob("*.pt")}
+    assert aside == {"latest.pt", "best.pt", "snapshot_00000008.pt", "snapshot_00000012.pt"}
+    assert "from step 6" in run("train.py", resume_from=file, env={"SLURM_RESTART_COUNT": "1"}).err
+    assert_same_run(whole, copy)
+
+
+def test_a_branch_leaves_its_trunk_alone_and_the_same_command_continues_it(whole, copy, tmp_path):
+    before, branch = snapshot(copy), {"resume_from": copy / "snapshot_00000008.pt", "out_dir": tmp_path / "branch"}
+    run("train.py", **branch, stop_after=10)
+    assert "from step 10" in run("train.py", **branch).err
+    assert_same_run(whole, tmp_path / "branch")
+    assert snapshot(copy) == before
+    Process("train.py", **branch | {"resume_from": copy / "best.pt"}).is_refused("holds another run")
+    Process("train.py", resume_from=copy / "mistyped.pt").is_refused("no file")
+
+
+def test_the_best_is_counted_afresh_when_val_loss_changes_its_meaning(dataset, domains, tmp_path):
+    easy, hard = str(dataset), f"{domains}:maths"
+    train({easy: 1, hard: 0.001}, tmp_path, max_iters=40, patience=2, stop_after=24, schedule="constant")
+    old_best = saved(tmp_path)["progress"]["best_loss"]
+    process = run("train.py", "--resume", out_dir=tmp_path, dataset={easy: 0.001, hard: 1})
+    later = column(tmp_path, "val_loss")[6:]
+    assert "counted afresh" in process.err and len(later) == 4 and min(later[:2]) > old_best
+    assert saved(tmp_path, "best.pt")["progress"]["record"]["val_loss"] == min(later)
+    assert saved(tmp_path / "set_aside" / "1", "best.pt")["progress"]["best_loss"] == old_best
+
+
+def test_overwrite_keeps_the_old_run_until_the_new_one_has_saved(dataset, copy, tmp_path):
+    for name in ("snapshot_resnet.pt", "recent_ideas.pt", "mine.pt.tmp", "snapshot_00000001.pt"):
+        torch.save({"weights": torch.ones(1)}, copy / name)
+    mine = {name: (copy / name).read_bytes() for name in ("snapshot_resnet.pt", "recent_ideas.pt", "mine.pt.tmp")}
+    before = {name: part for name, part in snapshot(copy).items() if name != "snapshot_00000001.pt"}
+    start_training(dataset, copy, "--overwrite", learning_rate=1e30, max_skipped=2).is_refused("diverged")
+    killed = start_training(dataset, copy, "--overwrite", sabotage(tmp_path, "step == 2 and time.sleep(99)"), n_layer=1)
+    wait_until(lambda: "step 2/" in killed.out)
+    killed.send(signal.SIGKILL).wait()
+    assert snapshot(copy) == before
+
+    train(dataset, copy, "--overwrite", n_layer=1, max_iters=6, env={"SLURM_RESTART_COUNT": "1"})
+    assert column(copy, "step") == list(range(1, 7)) and not list(copy.glob("snapshot_0*"))
+    assert saved(copy, "best.pt")["settings"]["n_layer"] == 1 and "n_layer = 1" in (copy / "config.py").read_text()
+    assert {name: (copy / name).read_bytes() for name in mine} == mine
+    assert (copy / "set_aside" / "1" / "snapshot_00000001.pt").exists()
+
+
+@pytest.mark.parametrize("moves", [1, 3])
+def test_a_kill_while_one_run_replaces_another_loses_neither(dataset, copy, tmp_path, moves):
+    (tmp_path / "kill.py").write_text(
+        "import os\n_replace, _count = os.replace, []\n"
+        "def replace(source, target):\n"
+        "    _count.extend([1] * ('.ready' in f'{source}{target}'))\n"
+        f"    os.kill(os.getpid(), 9) if len(_count) == {moves} else _replace(source, target)\n"
+        "os.replace = replace\n"
+    )
+    assert start_training(dataset, copy, "--overwrite", tmp_path / "kill.py", n_layer=1).wait().code == -9
+    assert "from step 4" in train(dataset, copy, n_layer=1).err
+    assert column(copy, "step") == list(range(1, 13)) and not list(copy.glob("snapshot_0*"))
+
+
+def test_another_programs_checkpoint_is_never_replaced(dataset, tmp_path):
+    torch.save({"weights": torch.ones(1)}, tmp_path / "best.pt")
+    before = (tmp_path / "best.pt").read_bytes()
+    for flags in ([], ["--overwrite"]):
+        assert "--overwrite" not in start_training(dataset, tmp_path, *flags).is_refused("best.pt", "--out_dir").err
+    assert (tmp_path / "best.pt").read_bytes() == before
+
+
+def test_a_save_is_one_file_with_several_names_or_copies_where_there_are_no_links(dataset, whole, tmp_path):
+    assert os.path.samefile(whole / "latest.pt", whole / "snapshot_00000012.pt")
+    (tmp_path / "fat.py").write_text("import os\ndef link(*_): raise PermissionError\nos.link = link")
+    train(dataset, tmp_path / "run", tmp_path / "fat.py", dropout=0.1)
+    assert_same_run(whole, tmp_path / "run")
+    assert not os.path.samefile(tmp_path / "run" / "latest.pt", tmp_path / "run" / "best.pt")
+
+
+def test_a_long_log_is_not_held_in_memory_on_resume(copy):
+    usual, lines = metrics(copy)[-1]["peak_memory_gb"], (copy / "metrics.jsonl").read_bytes().splitlines(keepends=True)
+    with open(copy / "metrics.jsonl", "wb") as file:
+        file.writelines([lines[0]] * 500_000 + lines)
+    run("train.py", "--resume", out_dir=copy, max_iters=13)
+    assert saved(copy)["progress"]["record"]["peak_memory_gb"] < usual + 0.05
+    assert (copy / "metrics.jsonl").stat().st_size > 500_000 * len(lines[0])

@@ -1,0 +1,140 @@
+"""--fsdp on real processes with gloo, held to what one plain process computes."""
+
+import json
+import os
+import pickle
+import random
+import shutil
+import signal
+import time
+
+import pytest
+import torch
+from helpers import (
+    Process,
+    assert_close_runs,
+    column,
+    run,
+    saved,
+    start_ranks,
+    start_training,
+    train,
+    wait_until,
+)
+
+from parts.checkpoint import open_checkpoint
+from parts.checkpoint_file import checksum
+
+
+def weights(out_dir):
+    return open_checkpoint(str(out_dir / "latest.pt"))["model"]
+
+
+@pytest.fixture(scope="module")
+def plain(dataset, tmp_path_factory):
+    train(dataset, out_dir := tmp_path_factory.mktemp("plain"))
+    return out_dir
+
+
+@pytest.fixture(scope="module")
+def sharded(dataset, tmp_path_factory):
+    train(dataset, out_dir := tmp_path_factory.mktemp("sharded"), ranks=2, fsdp=True, snapshot_interval=4)
+    return out_dir
+
+
+def test_a_sharded_run_equals_a_plain_one_and_opens_in_one_process(plain, sharded, tmp_path):
+    assert_close_runs(plain, sharded)
+    torch.testing.assert_close(weights(sharded), weights(plain), atol=1e-4, rtol=0)
+    assert not saved(sharded)["model"] and saved(sharded)["format"] == 2 and len(os.listdir(sharded / "shards")) == 3
+    assert run("sample.py", ckpt=sharded, max_new_tokens=9).out == run("sample.py", ckpt=plain, max_new_tokens=9).out
+    loss = json.loads(run("evaluate.py", "--json", ckpt=sharded).out)["loss"]
+    assert loss == pytest.approx(json.loads(run("evaluate.py", "--json", ckpt=plain).out)["loss"], rel=1e-4)
+    run("export.py", ckpt=sharded, format="llama2c", out=tmp_path / "model.bin")
+
+
+UNEVEN = {"batch_size": 1, "gradient_accumulation_steps": 5, "max_iters": 4}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings"),
+    [
+        (3, {"optimizer": "muon", "tie_embeddings": False, "variants": "moe,mtp", "activation_checkpointing": True}),
+        (4, {"fsdp_group": 2, "optimizer": "muon", "variants": "classic,domain,hrm,jepa,latent,oscillators"}),
+        (2, {"dtype": "float16"}),
+        pytest.param(2, {"compile": True, "variants": "domain"}, marks=pytest.mark.slow),
+    ],
+    ids=["muon and moe", "two groups", "fp16", "compiled"],
+)
+def test_uneven_passes_with_other_optimizers_and_variants(domains, tmp_path, ranks, settings):
+    train(domains, tmp_path / "plain", **UNEVEN | settings | {"compile": False})
+    for stop in (2, 0):
+        process = train(domains, tmp_path / "sharded", **UNEVEN | settings, ranks=ranks, fsdp=True, stop_after=stop)
+    assert "WARNING" not in process.err
+    assert_close_runs(tmp_path / "plain", tmp_path / "sharded")
+
+
+def test_a_run_moves_between_sharded_and_plain_and_between_process_counts(dataset, plain, tmp_path):
+    for ranks, fsdp, stop in ((1, False, 2), (2, True, 5), (3, True, 7), (2, False, 9), (1, False, 0)):
+        train(dataset, tmp_path, ranks=ranks, fsdp=fsdp, stop_after=stop)
+    assert_close_runs(plain, tmp_path)
+    assert not os.listdir(tmp_path / "shards")
+
+
+def test_going_back_branching_and_overwriting_take_the_shards_along(dataset, plain, sharded, tmp_path):
+    out_dir = shutil.copytree(sharded, tmp_path / "run")
+    run("train.py", resume_from=out_dir / "snapshot_00000008.pt", out_dir=tmp_path / "branch", stop_after=9)
+    run("train.py", resume_from=out_dir / "snapshot_00000004.pt", stop_after=5)
+    train(dataset, out_dir, "--overwrite", ranks=2, fsdp=True, max_iters=1)
+    assert len(os.listdir(out_dir / "shards")) == 1 and weights(out_dir)
+    torch.testing.assert_close(weights(out_dir / "set_aside" / "1"), weights(sharded))
+    run("train.py", resume_from=tmp_path / "branch" / "best.pt")
+    assert_close_runs(plain, tmp_path / "branch")
+
+
+def test_a_damaged_shard_falls_back_and_a_hostile_one_runs_no_code(dataset, sharded, tmp_path):
+    out_dir = shutil.copytree(sharded, tmp_path / "run")
+    with open(out_dir / saved(out_dir)["shards"] / "__1_0.distcp", "r+b") as file:
+        file.seek(5000)
+        file.write(b"damage")
+    assert "snapshot_00000008.pt, from step 8" in train(dataset, out_dir, dry_run=True).err
+
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    checkpoint = saved(out_dir, "snapshot_00000004.pt")
+    (metadata := out_dir / checkpoint["shards"] / ".metadata").write_bytes(pickle.dumps(Trap()))
+    torch.save(checkpoint | {"checksums": {".metadata": checksum(metadata)}}, out_dir / "hostile.pt")
+    Process("sample.py", ckpt=out_dir / "hostile.pt").is_refused("mkdir")
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_a_full_disk_and_kills_lose_nothing(dataset, plain, tmp_path):
+    out_dir, settings = tmp_path / "run", {"fsdp": True, "save_interval": 1}
+    train(dataset, out_dir, ranks=2, **settings, stop_after=2)
+    (tmp_path / "limit.py").write_text("import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (99999, 99999))")
+    for process in start_ranks(2, dataset, out_dir, tmp_path / "limit.py", **settings):
+        process.is_refused("File too large", "intact")
+    for seed in range(2):
+        known, processes = set(os.listdir(out_dir / "shards")), start_ranks(2, dataset, out_dir, **settings)
+        wait_until(lambda: set(os.listdir(out_dir / "shards")) - known)  # noqa: B023
+        time.sleep(random.Random(seed).random() * 0.05)
+        for process in processes:
+            process.send(signal.SIGKILL).wait()
+    train(dataset, out_dir, ranks=2, **settings)
+    assert_close_runs(plain, out_dir)
+    assert column(out_dir, "step") == list(range(1, 13)) and len(os.listdir(out_dir / "shards")) == 1
+
+
+def test_what_does_not_shard_is_refused_by_name(dataset, tmp_path):
+    for settings in ({"optimizer": "sgd"}, {"sample_tokens": 5}, {"fsdp_group": 3}):
+        ((key, value),) = settings.items()
+        for process in start_ranks(2, dataset, tmp_path, fsdp=True, **settings):
+            process.is_refused(value if key == "optimizer" else key)
+
+
+def test_an_absurd_size_is_refused_from_its_shapes(dataset, tmp_path):
+    shape = {"n_layer": 100_000, "n_embd": 1024, "n_head": 8, "mlp_hidden": 1024}
+    parameters = 100_000 * (7 * 1024**2 + 2 * 1024) + 331 * 1024
+    start_training(dataset, tmp_path, **shape).is_refused(f"{parameters:,} parameters", "--fsdp")
+    assert "on each of 64" in start_training(dataset, tmp_path, "--dry_run", **shape).is_refused("GB").out

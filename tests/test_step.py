@@ -1,0 +1,196 @@
+"""The step: its waits for the device, its graphs, its memory, and fp16's scale."""
+
+import copy
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import column, randomised, sabotage, saved, train
+from torch.amp import GradScaler
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from model import IGNORE
+from parts import devices
+from parts.assembly import build_model
+from parts.training import memory
+from parts.training.chunks import ScoreInChunks
+from parts.training.compiling import pad_vocabulary
+from train import Settings
+
+# Notes, in order, each value that is read from a tensor, and each step of an optimizer.
+WATCHER = """
+import atexit, json, torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._python_dispatch import TorchDispatchMode
+_events, _tolist = [], torch.Tensor.tolist
+_waits = ("_local_scalar_dense", "nonzero", "masked_select", "bincount", "equal", "unique")
+
+class Watcher(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        _events.extend(name for name in _waits if name in str(function))
+        return function(*args, **kwargs or {{}})
+
+torch.Tensor.tolist = lambda self: _events.append("tolist") or _tolist(self)
+register_optimizer_step_post_hook(lambda *_: _events.append("step") or json.dump(_events, open({path!r}, "w")))
+Watcher().__enter__()
+"""
+
+
+def small(**settings):
+    torch.manual_seed(0)
+    return randomised(build_model({"vocab_size": 99, "block_size": 40, "n_layer": 1, "n_embd": 32} | settings))
+
+
+def batch():
+    tokens, targets = torch.randint(99, (2, 3, 40))
+    targets[0], targets[1, ::3] = IGNORE, IGNORE
+    return tokens, targets
+
+
+def gradients(model, objective):
+    return torch.autograd.grad(objective, list(model.parameters()))
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"optimizer": "muon", "variants": "moe,mtp", "dtype": "bfloat16"}, {"dtype": "float16"}], ids=str
+)
+def test_a_step_reads_from_the_device_once_and_after_the_optimizer(dataset, tmp_path, settings):
+    (tmp_path / "watch.py").write_text(WATCHER.format(path=str(tmp_path / "events.json")))
+    steps = {"max_iters": 4, "eval_interval": 0, "gradient_accumulation_steps": 2}
+    train(dataset, tmp_path / "run", tmp_path / "watch.py", **steps, **settings)
+    events = json.loads((tmp_path / "events.json").read_text())
+    assert events[-5:] == ["step", "tolist", "step", "tolist", "step"]
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon", "NAdam"])
+def test_a_skipped_step_changes_neither_weights_nor_optimizer(dataset, tmp_path, optimizer):
+    fault = sabotage(tmp_path, "factor = float('nan') if training and step == 2 else 1")
+    train(dataset, tmp_path / "run", fault, optimizer=optimizer, max_iters=4, snapshot_interval=1)
+    before, skipped, after = (saved(tmp_path / "run", f"snapshot_{step:08d}.pt") for step in (2, 3, 4))
+    for part in ("model", "optimizer"):
+        torch.testing.assert_close(before[part], skipped[part], rtol=0, atol=0)
+    assert not torch.equal(skipped["model"]["blocks.0.mlp.out.weight"], after["model"]["blocks.0.mlp.out.weight"])
+
+
+def test_fp16s_scale_has_a_floor(dataset, tmp_path):
+    fault = sabotage(tmp_path, "factor = 1e30 if training and step in (2, 3) else 1")
+    train(dataset, tmp_path / "run", fault, dtype="float16")
+    assert saved(tmp_path / "run")["scaler"]["scale"] == 1 and column(tmp_path / "run", "skipped")[-1] == 2
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"z_loss": 0.1, "logit_penalty": 0.2, "tie_embeddings": False}, {"variants": "mtp"}]
+)
+def test_chunks_give_what_one_call_gives_and_never_hold_all_the_logits(settings):
+    model, (tokens, targets), rows = small(**settings), batch(), []
+    model.head.register_forward_hook(lambda _, __, logits: rows.append(logits.shape[:-1].numel()))
+    chunked = model(tokens, targets, score=ScoreInChunks(model, rows=32))
+    assert max(rows) == 32
+    plain = model(tokens, targets)
+    torch.testing.assert_close(chunked, plain)
+    torch.testing.assert_close(gradients(model, 3 * chunked.objective), gradients(model, 3 * plain.objective))
+
+
+def test_chunks_step_aside_for_a_score_that_is_no_mean_over_tokens(capsys):
+    model, (tokens, targets) = small(), batch()
+    plain = model.score
+
+    def with_spread(hidden, targets):
+        output = plain(hidden, targets)
+        return output._replace(objective=output.objective + hidden.flatten(0, 1).std(0, correction=0).mean())
+
+    model.score = with_spread
+    torch.testing.assert_close(model(tokens, targets, score=ScoreInChunks(model, rows=32)), model(tokens, targets))
+    assert "not a mean over tokens" in capsys.readouterr().err
+
+
+def test_in_fp16_a_chunks_gradient_is_a_scaled_mean_and_not_a_sum():
+    """Summed over these rows, the head's gradient would pass fp16's limit; unscaled, the states' would vanish."""
+    model, scaler = small(tie_embeddings=False), GradScaler("cpu", init_scale=256)
+    model.head.weight.data *= 1e-3
+    hidden, targets = torch.full((1, 4096, 32), 50.0, requires_grad=True), torch.zeros(1, 4096, dtype=torch.long)
+    expected = torch.autograd.grad(model.score(hidden, targets).objective, (hidden, model.head.weight))
+    with devices.autocast(hidden.device, torch.float16):
+        objective = ScoreInChunks(model, 2048, scaler)(hidden, targets).objective
+    assert 4096 * expected[1].abs().max() > 65504
+    for found, wanted in zip(
+        torch.autograd.grad(scaler.scale(objective), (hidden, model.head.weight)), expected, strict=True
+    ):
+        assert (found / 256 - wanted).norm() < 0.02 * wanted.norm()
+
+
+def test_a_padded_vocabulary_changes_no_result():
+    class Widths(TorchDispatchMode):
+        seen = set()
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            self.seen |= set(result.shape) if "mm" in str(function) else set()
+            return result
+
+    model, (tokens, targets) = small(), batch()
+    pad_vocabulary(padded := copy.deepcopy(model))
+    with Widths() as widths:
+        output = padded(tokens, targets)
+        found = gradients(padded, output.objective)
+    assert 128 in widths.seen and 99 not in widths.seen and padded.state_dict().keys() == model.state_dict().keys()
+    torch.testing.assert_close((output, found), (plain := model(tokens, targets), gradients(model, plain.objective)))
+
+
+def test_passes_are_merged_where_they_fit_and_the_update_is_the_same():
+    recipe = vars(Settings(vocab_size=32000, n_layer=8, n_head=8, n_embd=512, block_size=256, batch_size=32))
+    assert memory.rows_per_pass(recipe, 64, torch.bfloat16, 79e9) == 64
+    assert memory.rows_per_pass(recipe, 64, torch.float16, 14e9) == 32
+    assert memory.rows_per_pass(recipe, 160, torch.bfloat16, 79e9) == 32  # 64, 96 and 128 do not divide it
+    assert memory.rows_per_pass(recipe | {"dropout": 0.1}, 64, torch.bfloat16, 79e9) == 32
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_estimate_of_activations_is_near_what_autograd_keeps(dtype):
+    settings = vars(Settings(vocab_size=512, n_layer=4, n_head=2, n_embd=128, block_size=32))
+    model, tokens, kept = build_model(settings), torch.randint(512, (32, 32)), {}
+
+    def note_size(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note_size, lambda x: x), devices.autocast(tokens.device, dtype):
+        model(tokens, tokens)
+    assert memory.activation_bytes(settings, 32, dtype) == pytest.approx(sum(kept.values()), rel=0.25)
+
+
+def test_mfu_is_the_counted_flops_over_the_devices_peak(dataset, tmp_path, monkeypatch):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    model, tokens = small(n_layer=2), torch.randint(99, (1, 40))
+    with FlopCounterMode(display=False) as counter, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        F.cross_entropy(model.logits(tokens)[0], tokens[0]).backward()
+    assert 40 * devices.flops_per_token(model) == counter.get_total_flops()
+
+    for name, peak in (("NVIDIA H100 80GB HBM3", 989e12), ("NVIDIA A100-SXM4-40GB", 312e12), ("RTX A1000", None)):
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device, name=name: name)
+        assert devices.peak_flops(torch.device("cuda"), torch.bfloat16) == peak
+    (tmp_path / "peak.py").write_text("from parts.training import log\nlog.peak_flops = lambda *_: 1e9")
+    train(dataset, tmp_path / "run", tmp_path / "peak.py", max_iters=2)
+    flops = devices.flops_per_token(build_model(saved(tmp_path / "run")["settings"]))
+    speeds = column(tmp_path / "run", "tokens_per_s")
+    assert column(tmp_path / "run", "mfu") == pytest.approx([speed * flops / 1e9 for speed in speeds])
+
+
+def test_a_card_without_kernels_and_an_unseen_card_get_a_message(tmp_path, monkeypatch, capsys):
+    (tmp_path / "nvidia-smi").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    assert devices.choose_device("auto").type == "cpu" and "warning: using the CPU" in capsys.readouterr().err
+
+    def no_kernel(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla V100")
+    monkeypatch.setattr(torch, "ones", no_kernel)
+    with pytest.raises(devices.UserError, match="no kernels for the Tesla V100"):
+        devices.choose_device("cuda")
