@@ -68,8 +68,13 @@ class _Session(Protocol[_State]):
 
 
 def _read_text(setting: str) -> str:
+    if setting.startswith("FILE:"):
+        return _checked(Path(setting.removeprefix("FILE:")).expanduser().read_text("utf-8-sig", "surrogateescape"))
+    return _checked(setting)
+
+
+def _checked(text: str) -> str:
     try:
-        text = Path(setting[5:]).expanduser().read_text("utf-8-sig") if setting.startswith("FILE:") else setting
         return text.encode().decode()
     except UnicodeError:
         raise UserError("the prompt is not valid UTF-8. Save it in that encoding.") from None
@@ -98,6 +103,7 @@ def _print_samples(generator: Generator, prompt: str, stream: Iterator[list[str]
 
 def _read_lines(session: _Session[_State], respond: Callable[[str], None]) -> None:
     note("Type a line. /reset starts afresh, /save and /restore keep a place, /quit leaves.")
+    sys.stdin.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]
     saved = session.state()
     while True:
         print("> ", end="", file=sys.stderr, flush=True)
@@ -113,7 +119,7 @@ def _read_lines(session: _Session[_State], respond: Callable[[str], None]) -> No
             session.restore(saved)
         else:
             try:
-                respond(line.removesuffix("\n"))
+                respond(_checked(line.removesuffix("\n")))
             except UserError as error:
                 note(f"error: {error}")
 

@@ -1,9 +1,12 @@
 """sample.py --chat."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import transformers
-from helpers import Process, randomised, run
+from helpers import ROOT, Process, randomised, run
 
 from parts.assembly import build_model
 from parts.chatting import Chat
@@ -64,6 +67,12 @@ def test_the_script_prints_only_replies(trained):
     assert "only once it is tuned on conversations" in once.err and "cut off" in once.err
     lines = "/save\nWho?\n/restore\nWho?\n/reset\nWho?\n/quit\nnever read\n"
     assert run("sample.py", "--chat", stdin=lines, **settings).out == 3 * once.out
+
+
+def test_a_line_that_is_not_utf8_is_refused_and_the_chat_goes_on(trained):
+    command = [sys.executable, ROOT / "sample.py", "--chat", f"--ckpt={trained}", "--max_new_tokens=2"]
+    done = subprocess.run(command, input=b"caf\xe9\nWho?\n", capture_output=True, check=True)
+    assert b"error: the prompt is not valid UTF-8" in done.stderr and done.stderr.count(b" a second]") == 1
 
 
 def test_flags_that_would_do_nothing_are_refused():

@@ -7,6 +7,7 @@ import tokenizers
 import transformers
 from helpers import AWKWARD, ROOT, saved, stories
 
+from parts.data.tokenizer_sources import existing_tokenizer
 from parts.errors import UserError
 from parts.tokenizers.chat import TEMPLATE_TEXT, encode_conversation, encode_prompt, reply_end_ids, template_of
 from parts.tokenizers.hf_folder import import_tokenizer
@@ -145,6 +146,10 @@ def test_a_template_that_cannot_serve_is_explained(tmp_path):
     for template, reason in [
         ("{{ raise_exception('no system turn, please') }}", "no system turn, please"),
         ("{{ messages.append(1) }}", "unsafe"),
+        (
+            "{% for m in messages %}{{ m.content }}{% endfor %}{{ '' if add_generation_prompt else '<|im_end|>' }}",
+            "earlier",
+        ),
         ("{% if %}", "fails on this conversation"),
         ("{% for m in messages %}{{ m.content }}\n{% endfor %}", "no special token"),
     ]:
@@ -156,7 +161,7 @@ def test_a_template_that_cannot_serve_is_explained(tmp_path):
 def test_a_tokenizer_without_config_json_keeps_its_boundary_or_says_that_it_has_none(tmp_path, capsys):
     byte_level(tmp_path, CHATML_TOKENS, bos_token="<|endoftext|>", eos_token="<|im_end|>")
     for path in (tmp_path, tmp_path / "tokenizer.json"):
-        tokenizer = import_tokenizer(str(path))
+        tokenizer = existing_tokenizer(str(path))
         assert spelt(tokenizer, [tokenizer.boundary_id, *tokenizer.end_ids]) == "<|endoftext|><|im_end|>"
     assert not capsys.readouterr().err
     (tmp_path / "tokenizer_config.json").unlink()

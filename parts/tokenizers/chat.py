@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from datetime import datetime
 from functools import lru_cache
+from itertools import compress
 from typing import NoReturn, TypedDict
 
 import jinja2
@@ -87,6 +88,8 @@ def encode_conversation(tokenizer: Tokenizer, messages: Sequence[Message]) -> tu
             ids += stretch
             scored += [in_reply] * len(stretch)
         offset += len(part)
+    if list(compress(ids, scored)).count(end_of_turn) != len(replies):
+        raise UserError("the chat template does not end the earlier replies with the token that ends the last.")
     return np.array(ids, np.int32), np.array(scored, bool)
 
 

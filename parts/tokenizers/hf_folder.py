@@ -32,18 +32,19 @@ def model_folder(name: str, patterns: list[str]) -> Path:
 
 def read_json(path: Path) -> Json:
     try:
-        return json.loads(path.read_bytes()) if path.is_file() else {}
+        content = json.loads(path.read_bytes()) if path.is_file() else {}
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON ({error}). Get the model again.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} does not hold a JSON object. Get the model again.")
+    return content
 
 
 def import_tokenizer(name: str) -> Tokenizer:
-    """From a model's name or folder, or from a tokenizer.json and the files beside it."""
-    path = Path(name).expanduser()
-    folder = path.parent if path.is_file() else model_folder(name, _FILES)
+    folder = model_folder(name, _FILES)
     if own := read_json(folder / "wrenlm_tokenizer.json"):  # left by export.py
         return load_tokenizer(own["kind"], own["blob"].encode())
-    definition = read_json(path if path.is_file() else folder / "tokenizer.json")
+    definition = read_json(folder / "tokenizer.json")
     settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     template = _read_template(folder, settings)
 
