@@ -1,13 +1,15 @@
 """nanoGPT's settings and checkpoints, and llama2.c's checkpoints. The files are made here, in their layouts."""
 
 import pickle
+import runpy
 import shutil
 
 import pytest
 import torch
 import transformers
-from helpers import Process, column, randomised, run, saved, start_training, train
+from helpers import ROOT, Process, column, randomised, run, saved, start_training, train
 
+from parts.assembly import build_model
 from parts.checkpoint import load_model
 from parts.errors import UserError
 
@@ -42,6 +44,13 @@ def test_settings_that_have_an_equivalent_are_carried_out(trained, dataset, tmp_
     train(dataset, tmp_path / "new", config, variants="classic", max_iters=1)
     assert saved(tmp_path / "new")["settings"]["variants"] == "classic"
     start_training(dataset, tmp_path / "flag", "--decay_lr=False").is_refused("--schedule=constant")
+
+
+def test_the_124M_preset_is_gpt2():
+    settings = runpy.run_path(str(ROOT / "config" / "124M.py")) | {"vocab_size": 50257}
+    with torch.device("meta"):
+        ours, theirs = build_model(settings), transformers.GPT2LMHeadModel(transformers.GPT2Config())
+    assert sum(map(torch.numel, ours.parameters())) == theirs.num_parameters()
 
 
 def save_checkpoint(folder, weights, model_args, **config):

@@ -7,7 +7,7 @@ import torch
 
 from configurator import Values
 from parts.checkpoint_file import Checkpoint
-from parts.data.token_folders import _tokenizer_beside as tokenizer_beside
+from parts.data.token_folders import read_meta_pickle
 from parts.errors import UserError, note
 from parts.interop.architecture import Architecture
 from parts.interop.hf_import import adopt_weights
@@ -110,19 +110,18 @@ def _from_llama2c(weights: Weights, args: Values) -> tuple[Architecture, Weights
 
 
 def _nanogpt_tokenizer(file: Path, roots: list[Path], dataset: str, vocab_size: int) -> Tokenizer:
-    is_gpt2s = vocab_size in (50257, 50304)  # as it is, and as nanoGPT pads it
-    for folder in [file.parent, *(root / "data" / dataset for root in roots)]:
-        tokenizer = tokenizer_beside(folder) if (folder / "meta.pkl").is_file() else None
+    if vocab_size in (50257, 50304):  # as it is, and as nanoGPT pads it
+        note("using GPT-2's tokenizer, as nanoGPT does for a vocabulary of this size")
+        return import_tokenizer("openai-community/gpt2")
+    for path in [file.with_name("meta.pkl"), *(root / "data" / dataset / "meta.pkl" for root in roots)]:
+        tokenizer = read_meta_pickle(path) if path.is_file() else None
         if tokenizer and tokenizer.vocab_size == vocab_size:
-            note(f"using the tokenizer in {folder / 'meta.pkl'}")
+            note(f"using the tokenizer in {path}")
             return tokenizer
-    if not is_gpt2s:
-        raise UserError(
-            f"{file} holds no tokenizer, and there is no data/{dataset}/meta.pkl of {vocab_size:,} ids near it. "
-            "Copy the dataset's meta.pkl beside it."
-        )
-    note("using GPT-2's tokenizer, as nanoGPT does without a meta.pkl")
-    return import_tokenizer("openai-community/gpt2")
+    raise UserError(
+        f"{file} holds no tokenizer, and there is no data/{dataset}/meta.pkl of {vocab_size:,} ids near it. "
+        "Copy the dataset's meta.pkl beside it."
+    )
 
 
 def _llama2c_tokenizer(file: Path, roots: list[Path], vocab_size: int) -> Tokenizer:
