@@ -136,10 +136,11 @@ def main() -> None:
     proof.check_code(model, Reference(architecture, weights))
 
     tokenizer = load_tokenizer(**saved["tokenizer"])
+    trained_here = "file" in saved
     tuned_to_chat = saved.get("data", {}).get("conversations", False)
     parameters = sum(tensor.numel() for tensor in weights.values())
     card = model_card(out.name, saved, architecture, parameters, tokenizer)
-    export = Export(architecture, weights, tokenizer, tuned_to_chat, cfg.dtype, card)
+    export = Export(architecture, weights, tokenizer, trained_here, tuned_to_chat, cfg.dtype, card)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export", dir=out.parent) as staging:  # so a failure leaves nothing
         exporter.write(export, Path(staging, out.name))

@@ -119,6 +119,13 @@ def test_out_to_llama_cpp(family):
     assert theirs.removeprefix("<|endoftext|>") + "\n" == ours
 
 
+def test_a_model_that_was_not_trained_here_gets_no_boundary_that_it_lacked(tmp_path):
+    save_model(tmp_path / "source", "qwen3")
+    run("export.py", ckpt=tmp_path / "source", out=tmp_path / "hf")
+    before, after = (transformers.AutoTokenizer.from_pretrained(tmp_path / name) for name in ("source", "hf"))
+    assert after("A fox").input_ids == before("A fox").input_ids
+
+
 @torch.no_grad()
 def test_every_stored_tensor_is_used_or_the_model_is_refused(tmp_path):
     source = save_model(tmp_path / "source", "llama")

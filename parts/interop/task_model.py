@@ -22,9 +22,10 @@ Request = tuple[object, list[int], list[int]]  # lm-eval's key for it, the conte
 
 
 class TaskModel(TemplateLM):
-    def __init__(self, model: Transformer, tokenizer: Tokenizer, batch_size: int) -> None:
+    def __init__(self, model: Transformer, tokenizer: Tokenizer, batch_size: int, adds_boundary: bool) -> None:
         super().__init__()
         self.model, self.our_tokenizer, self.batch_size = model, tokenizer, batch_size
+        self.prefix = [tokenizer.boundary_id] if adds_boundary and tokenizer.boundary_id is not None else []
         self.block_size = model.config.block_size
         self._device = model.embedding.weight.device
 
@@ -36,8 +37,7 @@ class TaskModel(TemplateLM):
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: object) -> list[int]:
         ids = self.our_tokenizer.encode(string).tolist()
-        boundary = self.our_tokenizer.boundary_id
-        return ids if boundary is None or add_special_tokens is False else [boundary, *ids]
+        return ids if add_special_tokens is False else self.prefix + ids
 
     @torch.inference_mode()
     def _loglikelihood_tokens(self, requests: list[Request], **_: object) -> list[tuple[float, bool]]:

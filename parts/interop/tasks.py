@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from model import Transformer
-from parts.errors import UserError, import_extra, suggest
+from parts.errors import UserError, import_extra, note, suggest
+from parts.interop.boundary import expects_boundary
 from parts.tokenizers.base import Tokenizer
 
 if TYPE_CHECKING:
@@ -16,16 +17,24 @@ if TYPE_CHECKING:
 
 
 def score_tasks(
-    model: Transformer, tokenizer: Tokenizer, tasks: list[str], task_dir: str, limit: int, batch_size: int
+    model: Transformer,
+    tokenizer: Tokenizer,
+    tasks: list[str],
+    task_dir: str,
+    limit: int,
+    batch_size: int,
+    trained_here: bool = True,
 ) -> dict[str, dict[str, float]]:
     """Each task's metrics, as {"piqa": {"acc": ..., "acc_stderr": ...}}. A `limit` of 0 takes every example."""
     lm_eval = import_extra("lm_eval", "--tasks", "lm-eval")
     from parts.interop.task_model import TaskModel
 
+    adds_boundary = expects_boundary(tokenizer, trained_here)
+    note(f"tasks: prompts begin {'with' if adds_boundary else 'without'} the boundary token")
     with redirect_stdout(sys.stderr):  # lm-eval prints as it works, and standard output is for the result
         manager = _task_manager(tasks, task_dir)
         outcome = lm_eval.simple_evaluate(
-            TaskModel(model.eval(), tokenizer, batch_size),
+            TaskModel(model.eval(), tokenizer, batch_size, adds_boundary),
             tasks=_load(manager, tasks),
             task_manager=manager,
             limit=limit or None,

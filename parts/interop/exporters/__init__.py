@@ -33,6 +33,7 @@ class Export:
     architecture: Architecture
     weights: Weights  # under Hugging Face's names, each matrix as (outputs, inputs)
     tokenizer: Tokenizer
+    trained_here: bool
     tuned_to_chat: bool  # whether the run's data held conversations
     dtype: str
     card: str  # in Markdown

@@ -4,6 +4,7 @@ import json
 from typing import TYPE_CHECKING
 
 from parts.errors import import_extra
+from parts.interop.boundary import expects_boundary
 from parts.interop.exporters import Export, is_llama_bpe, refuse
 from parts.tokenizers.base import Tokenizer
 from parts.tokenizers.huggingface import BYTE_LETTERS, HuggingFaceTokenizer
@@ -31,7 +32,7 @@ def build_encoder(export: Export) -> tokenizers.Tokenizer:
         feature = "a sentencepiece model other than lossless BPE" if is_lossy else f"this {tokenizer.kind} tokenizer"
         refuse("hf", {feature: tokenizer.kind != "char"})
         encoder = _from_characters(tokenizer)
-    if tokenizer.boundary_id is not None:
+    if tokenizer.boundary_id is not None and expects_boundary(tokenizer, export.trained_here):
         boundary = encoder.id_to_token(tokenizer.boundary_id)
         encoder.post_processor = tokenizers.processors.TemplateProcessing(
             single=[boundary, "$A"],
