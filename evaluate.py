@@ -163,7 +163,8 @@ def main() -> None:
         if cfg.tasks:
             from parts.interop.tasks import score_tasks
 
-            tasks = score_tasks(model, tokenizer, cfg.tasks, cfg.task_dir, cfg.limit, cfg.batch_size)
+            trained_here = "file" in saved
+            tasks = score_tasks(model, tokenizer, cfg.tasks, cfg.task_dir, cfg.limit, cfg.batch_size, trained_here)
 
     if cfg.json:
         origin = {"checkpoint": str(saved.get("file", cfg.ckpt)), "step": saved["step"] if "file" in saved else None}

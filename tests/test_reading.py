@@ -200,6 +200,8 @@ LAYOUTS = {
     "all in one.jsonl": lines([{"text": " <|endoftext|> ".join(TALES)}]),
     "strings.json": json.dumps({"name": "My own tales", "tales": TALES}),
     "deep.json": json.dumps({"status": "all is well", "result": {"count": 30, "items": TITLED}}),
+    "with vectors.json": json.dumps({"data": TITLED, "vectors": [[0.12345] * 50] * 30}),
+    "sections.jsonl": lines(each(lambda text, n: {"text": text, "parts": [{"role": "title", "content": "A tale"}]})),
     "by id.json": json.dumps({f"tale-{n}": text for n, text in enumerate(TALES)}),
     "columns.json": json.dumps(FRAME.to_dict("list")),
     "pandas named index.json": FRAME.set_index(FRAME["id"].map("row{}".format)).to_json(),
@@ -249,6 +251,8 @@ CODE = ["def f():\n\treturn 1", 'say("a\tb")']
             {"text_field": "train.body"},
             TALES,
         ),
+        ("a.json", json.dumps({"a": {"b": TITLED}}), "", {"text_field": "a.b.body"}, TALES),
+        ("a.json", json.dumps({f"link{n}": f"http://a/{n}" for n in range(12)} | TITLED[0]), "", {}, TALES[:1]),
         ("a.json", json.dumps({"data": TITLED}), "", {"text_field": "title"}, [row["title"] for row in TITLED]),
         ("a.csv", rows("{n},Song number {n},{text}"), "header is missing", {"header_line": 0}, TALES),
         ("a.csv", rows("story,{text}"), "header is missing", {"header_line": 0}, TALES),
@@ -277,7 +281,7 @@ CODE = ["def f():\n\treturn 1", 'say("a\tb")']
         ("a.txt", lines(TITLED), "", {"format": "text"}, [lines(TITLED)]),
         ("a.dat", "id|text\n" + rows("{n}|{text}"), "", {"format": "csv"}, TALES),
     ],
-    ids=range(23),
+    ids=range(25),
 )
 def test_what_could_be_misread_is_read_rightly_or_asked_about(tmp_path, name, data, refusal, options, expected):
     (tmp_path / name).write_text(data, "utf-8")

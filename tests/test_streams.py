@@ -1,6 +1,8 @@
 """hf: sources, through the real `datasets` library, on local files and a loopback server."""
 
+import io
 import json
+import random
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -10,7 +12,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
-from helpers import Process, assert_same_run, column, metrics, run, stories, train, write_jsonl
+from helpers import Process, assert_same_run, column, metrics, run, saved, start_training, stories, train, write_jsonl
 
 from parts.data import streams
 from parts.data.datasets import open_dataset
@@ -43,33 +45,44 @@ def test_prepare_from_a_hub_dataset_equals_prepare_from_its_files(sources, tmp_p
     Process("prepare.py", input=sources["web"], split="tset", out_dir=tmp_path / "no").is_refused("tset", "validation")
 
 
+def parquet(texts):
+    pyarrow.parquet.write_table(pyarrow.table({"text": texts}), data := io.BytesIO(), row_group_size=500)
+    return data.getvalue()
+
+
+OLD, NEW = "1" * 40, "2" * 40
+
+
 @pytest.fixture
 def fake_hub(tmp_path):
-    """The Hub's API on loopback, with one dataset, owner/tales. `fault(path)` may spoil any answer."""
-    pyarrow.parquet.write_table(pyarrow.table({"text": stories(3000)}), tmp_path / "a.parquet", row_group_size=500)
-    files = {"train.parquet": (tmp_path / "a.parquet").read_bytes()}
-    listing = [{"type": "file", "path": name, "size": len(data), "oid": "0" * 40} for name, data in files.items()]
+    """The Hub's API on loopback, with the dataset owner/tales at commit `head`. `fault(path)` may spoil any answer."""
+    (tmp_path / "a.parquet").write_bytes(parquet(stories(3000)))
 
     class Handler(BaseHTTPRequestHandler):
         fault = staticmethod(lambda path: None)
+        head, commits = OLD, {OLD: {"train.parquet": (tmp_path / "a.parquet").read_bytes()}}
 
         def answer(self):
             path, asked = self.path.partition("?")[0], self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, body, name = 200, b"", path.rpartition("/")[2]
+            commit = next((sha for sha in self.commits if sha in path), OLD if path.endswith("/v1") else self.head)
+            status, body, name, files = 200, b"", path.rpartition("/")[2], self.commits[commit]
             if "/owner/tales" not in path:
                 status = 404
             elif "/resolve/" in path:
                 status, body = (200, files[name]) if name in files else (404, b"")
             elif "/tree/" in path or "/paths-info/" in path:
+                listing = [{"type": "file", "path": n, "size": len(data), "oid": "0" * 40} for n, data in files.items()]
                 body = json.dumps([e for e in listing if not asked or e["path"].encode() in asked]).encode()
             else:
-                body = json.dumps({"id": "owner/tales", "sha": "1" * 40, "siblings": []}).encode()
+                body = json.dumps({"id": "owner/tales", "sha": commit, "siblings": []}).encode()
             if span := re.match(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
                 status, body = 206, body[int(span[1]) : int(span[2] or len(body)) + 1]
             fault = self.fault(path)
-            self.send_response(fault if fault in (500, 503) else status)
+            self.send_response(fault if fault in (500, 503) else 429 if isinstance(fault, tuple) else status)
+            if isinstance(fault, tuple):
+                self.send_header(*fault)
             self.send_header("Content-Length", str(len(body)))
-            self.send_header("X-Repo-Commit", "1" * 40)
+            self.send_header("X-Repo-Commit", commit)
             if status == 404:
                 self.send_header("X-Error-Code", "EntryNotFound" if "/owner/tales" in path else "RepoNotFound")
             self.end_headers()
@@ -81,7 +94,9 @@ def fake_hub(tmp_path):
         def log_message(self, *arguments):
             pass
 
-    (tmp_path / "impatient.py").write_text("import time\ntime.sleep = lambda seconds: None")
+    (tmp_path / "impatient.py").write_text(
+        "import time\ntime.sleep = lambda seconds: seconds > 100 and print('slept', seconds)"
+    )
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as listener:
         threading.Thread(target=listener.serve_forever, daemon=True).start()
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{listener.server_port}", "HF_HOME": str(tmp_path / "home")}
@@ -94,16 +109,76 @@ def test_dropped_connections_and_server_errors_are_outlasted(fake_hub, tmp_path)
     def prepare(name, source="hf:owner/tales"):
         return Process("prepare.py", tmp_path / "impatient.py", input=source, out_dir=tmp_path / name, env=fake_hub.env)
 
-    faults = {"/api/": [503, "drop", 500], "train.parquet": ["drop", 503, None, None, *["drop", 500] * 4]}
+    limits = [("Retry-After", "250"), ("RateLimit", '"api";r=0;t=270'), ("RateLimit", '"resolvers";r=0;t=290')]
+    faults = {
+        "/api/": [*limits[:2], 503, "drop", 500],
+        "train.parquet": ["drop", 503, None, None, limits[2], *["drop", 500] * 4],
+    }
     fake_hub.fault = staticmethod(
         lambda path: next((left.pop(0) for key, left in faults.items() if key in path and left), None)
     )
-    assert "trying again" in prepare("hub").succeeds().err and not any(faults.values())
+    process = prepare("hub").succeeds()
+    assert "trying again" in process.err and "HF_TOKEN" in process.err and not any(faults.values())
+    waits = [float(seconds) for seconds in re.findall(r"slept (\S+)", process.out)]
+    assert waits[:3] == pytest.approx([250, 270, 290], abs=1)
     run("prepare.py", input=tmp_path / "a.parquet", out_dir=tmp_path / "file")
     assert (tmp_path / "hub" / "train_00000.bin").read_bytes() == (tmp_path / "file" / "train_00000.bin").read_bytes()
     prepare("no", "hf:owner/mistyped").is_refused("owner/mistyped")
     fake_hub.fault = staticmethod(lambda path: 503 if "train.parquet" in path else None)
     prepare("down").is_refused("cannot read hf:owner/tales", "same command again")
+
+
+def test_a_prepare_keeps_to_one_commit(fake_hub, dataset, tmp_path):
+    def prepare(name, source="hf:owner/tales"):
+        settings = {"input": source, "out_dir": tmp_path / name, "tokenizer": dataset, "tokenizer_sample_mb": 0.01}
+        return Process(
+            "prepare.py", tmp_path / "impatient.py", **settings, shard_tokens=5000, workers=1, env=fake_hub.env
+        )
+
+    fake_hub.commits[OLD] = {"train-1.parquet": parquet(stories(600, 1)), "train-2.parquet": parquet(stories(9, 2))}
+    fake_hub.commits[NEW] = fake_hub.commits[OLD] | {"train-0.parquet": parquet(stories(9))}
+    fake_hub.fault = staticmethod(lambda path: 503 if "train-2" in path else None)
+    prepare("parts").is_refused("cannot read", "HF_TOKEN")
+    fake_hub.head, fake_hub.fault = NEW, staticmethod(lambda path: None)
+    assert "continuing" in prepare("parts").succeeds().err
+    assert OLD in prepare("tagged", "hf:owner/tales@v1").succeeds().out
+    metas = [json.loads((tmp_path / name / "meta.json").read_text()) for name in ("parts", "tagged")]
+    assert metas[0]["shards"] == metas[1]["shards"] and metas[0]["versions"] == {"hf:owner/tales": OLD}
+    assert sum(split["documents"] for split in metas[0]["splits"].values()) == 609
+    prepare("parts").is_refused("has changed", OLD, "--overwrite")
+
+
+def test_an_outage_saves_a_streamed_run_which_then_goes_on_at_its_commit(fake_hub, dataset, tmp_path):
+    def start(name):
+        settings = {"tokenizer": dataset, "max_iters": 60, "eval_interval": 0, "block_size": 32, "env": fake_hub.env}
+        return start_training("hf:owner/tales", tmp_path / name, tmp_path / "impatient.py", **settings)
+
+    fake_hub.commits[OLD] = {f"train-{n}.parquet": parquet(stories(80 if n == 0 else 20, n)) for n in range(3)}
+    fake_hub.commits[NEW] = {"train-0.parquet": parquet(stories(80, 9))}
+    assert "starts again" in start("whole").succeeds().err
+    last = random.Random("1337 0").sample(range(3), 3)[-1] or 2
+    fake_hub.fault = staticmethod(lambda path: 503 if f"train-{last}" in path else None)
+    assert "cannot read hf:owner/tales" in start("parts").wait().err and 0 < saved(tmp_path / "parts")["step"] < 60
+    fake_hub.head, fake_hub.fault = NEW, staticmethod(lambda path: None)
+    assert OLD in start("parts").succeeds().err
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_files_of_unequal_size_are_shared_evenly(dataset, tmp_path):
+    texts = [stories(20 if number % 5 == 0 else 150, number) for number in range(14)]
+    for number, part in enumerate(texts):
+        write_jsonl(tmp_path / f"train-{number:02d}.jsonl", [{"text": text} for text in part])
+    tokenizer, counts = open_dataset(str(dataset))[0], []
+    stream = streams._Stream(f"hf:{tmp_path}", tokenizer, Settings(), World(torch.device("cpu")))
+    for rank in range(8):
+        stream.world = World(torch.device("cpu"), rank, 8)
+        stream.seek([0, 0, 0, 0])
+        counts.append(0)
+        while stream.place[0] == 0:
+            stream.row(2)
+            counts[-1] += 1
+    assert sum(counts) == sum(len(tokenizer.encode(text)) + 1 for part in texts for text in part)
+    assert max(counts) < 1.15 * min(counts)
 
 
 def test_a_failure_half_way_loses_and_repeats_no_row(sources, monkeypatch):

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import sentencepiece
-from helpers import stories
+from helpers import run, stories, train
 
 from parts.data.datasets import open_dataset
 from parts.data.tokenizer_sources import existing_tokenizer
@@ -88,3 +88,12 @@ def test_taking_ids_for_gpt2s_is_announced_with_the_text_that_gives(tmp_path, ch
     assert (
         "taken for GPT-2's" in said and repr(garbled[:4])[1:-1] in said and f"--tokenizer={tmp_path}/vocab.json" in said
     )
+
+
+def test_train_py_takes_the_tokenizer_and_resumes_without_its_file(tmp_path, characters):
+    write_bare(tmp_path)
+    assert TEXT[:12] in train(tmp_path, tmp_path / "run", tokenizer=tmp_path / "vocab.json", stop_after=4).err
+    (tmp_path / "vocab.json").unlink()
+    run("train.py", "--resume", out_dir=tmp_path / "run")
+    result = json.loads(run("evaluate.py", "--json", ckpt=tmp_path / "run").out)
+    assert (result["tokens"], result["bytes"]) == (199, len(TEXT[-200:].encode()))

@@ -53,16 +53,15 @@ def _read_file(path: Path) -> Tokenizer:
         if tokenizer.kind == "sentencepiece" and tokenizer.boundary_id is None:
             note(f"warning: {path} has no bos or eos token, so nothing will stand between documents")
         return tokenizer
-    if path.name == "tokenizer_config.json":
+    if path.name in ("tokenizer.json", "tokenizer_config.json"):  # the files beside it name the special tokens
         return _import(str(path.parent))
     try:
         table = json.loads(path.read_bytes())
-        if isinstance(table.get("model"), dict):
-            return _import(str(path))
         characters = {index: character for character, index in table.items() if len(character) == 1}
         in_order = [characters[index] for index in range(len(table))]
     except (ValueError, TypeError, KeyError, AttributeError):
         raise UserError(
-            f'{path} is neither a Hugging Face tokenizer.json nor a table of characters, such as {{"a": 0, "b": 1}}.'
+            f'{path} is not a table of characters, such as {{"a": 0, "b": 1}}. '
+            "A Hugging Face tokenizer's file must be named tokenizer.json."
         ) from None
     return load_tokenizer("char", json.dumps(in_order).encode())

@@ -25,12 +25,16 @@ def _first_of(turn: Record, keys: tuple[str, ...]) -> object:
     return next((turn[key] for key in keys if turn.get(key) is not None), None)
 
 
+def _has_known_role(turn: Record) -> bool:
+    return plain(_first_of(turn, _ROLE_KEYS)) in _ROLES
+
+
 def _is_turn(item: object) -> bool:
     if not isinstance(item, dict):
         return False
     if item.keys() >= {"role", "content"} or item.keys() >= {"from", "value"}:
         return True
-    return plain(_first_of(item, _ROLE_KEYS)) in _ROLES and _first_of(item, _CONTENT_KEYS) is not None
+    return _has_known_role(item) and _first_of(item, _CONTENT_KEYS) is not None
 
 
 def turn_list(value: object) -> list | None:
@@ -47,7 +51,8 @@ def turn_list(value: object) -> list | None:
 def _turn_lists(record: Record, prefix: str = "") -> list[str]:
     paths = []
     for key, value in record.items():
-        if turn_list(value):
+        turns = [turn for turn in turn_list(value) or [] if isinstance(turn, dict)]
+        if turns and (plain(key) in _TURN_LISTS or any(map(_has_known_role, turns))):
             paths.append(f"{prefix}{key}")
         elif isinstance(value, dict):
             paths += _turn_lists(value, f"{prefix}{key}.")
@@ -75,9 +80,7 @@ def conversation_fields(records: list[Record], fields: Fields, asked: list[str])
         )
     if lists:
         return system + lists + (reply if lists[0] in _PROMPTS else [])
-    if all(
-        len(record) <= 3 and _is_turn(record) and plain(_first_of(record, _ROLE_KEYS)) in _ROLES for record in records
-    ):
+    if all(len(record) <= 3 and _is_turn(record) and _has_known_role(record) for record in records):
         raise UserError(
             f'each record of {fields.source} is a single turn. Save a conversation as {{"messages": [TURN, ...]}}, '
             "or read the turns as plain documents by naming their --text_field."

@@ -74,6 +74,10 @@ def _weight(string: str) -> float:
     return len(string) if len(string) > 30 else len(string) / 10
 
 
+def text_weight(value: object) -> float:
+    return sum(_weight(leaf) for _, leaf in _leaves(value) if isinstance(leaf, str))
+
+
 class Fields:
     """The fields of a file's first records, and how much text each holds."""
 

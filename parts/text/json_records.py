@@ -8,7 +8,7 @@ from typing import IO
 
 from parts.errors import UserError
 from parts.text.conversations import turn_list
-from parts.text.fields import BULK, BrokenRecord, Record, names_text, note_once, plain, value_at
+from parts.text.fields import BULK, BrokenRecord, Record, names_text, note_once, plain, text_weight, value_at
 from parts.text.files import InputFile
 from parts.text.records import Records, check_length, lines_of
 
@@ -55,28 +55,41 @@ def _unwrap(value: object, asked: list[str], path: Path, alone: bool) -> list:
         return rows
     if any(map(turn_list, value.values())):
         return [value]
-    containers = {key: inner for key, inner in value.items() if isinstance(inner, list | dict) and inner}
-    wanted = {plain(name.partition(".")[0]) for name in asked}
-    if named := [key for key in value if plain(key) in wanted or (names_text(key) and not asked)]:
-        lists = [key for key in named if isinstance(value[key], list)]
-        if lists != named or not alone or (names_text(named[0]) and not _holds_records(value[named[0]])):
-            return [value]
-        return [{key: item} if asked else item for key in lists for item in value[key]]
-    sizes = {key: len(str(inner)) for key, inner in value.items()}
-    largest = max(sizes, key=lambda key: sizes[key])
-    if largest not in containers or sizes[largest] < BULK * sum(sizes[key] for key in containers):
+    if named := [key for key in value if _within(asked, key)]:
+        return _named_records(value, named, asked, path) if alone else [value]
+    if any(names_text(key) and not (isinstance(inner, list) and _holds_records(inner)) for key, inner in value.items()):
         return [value]
-    if isinstance(value[largest], dict):
-        records = _unwrap(value[largest], asked, path, alone)
-        if len(records) == 1:
-            return [value]
-    elif _holds_records(value[largest]):
-        records = value[largest]
-    elif alone:
-        records = [{largest: item} for item in value[largest]]
-    else:
+    weights = {key: text_weight(inner) + len(str(inner)) / 1000 for key, inner in value.items()}
+    heaviest = max(weights, key=lambda key: weights[key])
+    inner = value[heaviest]
+    if weights[heaviest] < BULK * sum(weights[key] for key in value if isinstance(value[key], list | dict)):
         return [value]
-    _mention_left_out({key: value[key] for key in value if key != largest}, path)
+    if isinstance(inner, list) and _holds_records(inner):
+        records = inner
+    elif isinstance(inner, list) and alone:
+        records = [{heaviest: item} for item in inner]
+    elif len(records := _unwrap(inner, asked, path, alone)) == 1:
+        return [value]
+    _mention_left_out({key: value[key] for key in value if key != heaviest}, path)
+    return records
+
+
+def _within(asked: list[str], key: str) -> list[str]:
+    """The rest of each path that begins with `key`."""
+    return [name.partition(".")[2] for name in asked if plain(name.partition(".")[0]) == plain(key)]
+
+
+def _named_records(value: Record, keys: list[str], asked: list[str], path: Path) -> list:
+    """--text_field leads into these keys, so each record stays under its key."""
+    records = []
+    for key in keys:
+        inner = value[key]
+        if names_text(key) and not (isinstance(inner, list) and _holds_records(inner)):
+            return [value]
+        items = inner if isinstance(inner, list) else _unwrap(inner, _within(asked, key), path, alone=True)
+        if len(items) == 1:
+            return [value]
+        records += [{key: item} for item in items]
     return records
 
 
@@ -96,8 +109,8 @@ def _table_rows(table: dict) -> list:
     if are_alike and _are_ids(members[0]) and not _are_ids(table):
         return [{name: column[key] for name, column in table.items()} for key in members[0]]
     kinds = {type(member) for member in members}
-    if kinds == {str} and 2 * max(map(len, members)) > sum(map(len, members)):  # one record with many short fields
-        return []
+    if kinds == {str} and sum(text_weight(member) == len(member) for member in members) < BULK * len(members):
+        return []  # one record, with many fields that are not prose
     if kinds == {list} and _are_ids(table):  # such as each author's poems
         return [item for member in members for item in ([member] if turn_list(member) else member)]
     return members if kinds in ({dict}, {str}) and _are_ids(table) else []

@@ -165,4 +165,5 @@ def _is_header(start: _Start) -> bool:
 
 def _kind(cell: str) -> tuple[bool, ...]:
     cell = cell.strip()
-    return _is_name(cell), " " in cell, cell.isascii(), cell[:1].isupper(), cell[:1].isdigit(), cell[-1:].isalnum()
+    length = (_is_name(cell), len(cell) > 15, " " in cell)
+    return *length, cell.isascii(), cell[:1].isupper(), cell[:1].isdigit(), cell[-1:].isalnum()
