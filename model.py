@@ -73,6 +73,7 @@ class Cache:
     def __init__(self, capacity: int) -> None:
         self.capacity, self.length = capacity, 0
         self.buffers: dict[tuple[nn.Module, str], Tensor] = {}
+        self.states: dict[nn.Module, object] = {}  # of recurrent layers; parts/recurrence.py keeps them
         # The new tokens' positions, (T,), in place of `length`. No shape then changes from one token to the next.
         self.fixed: Tensor | None = None
 
@@ -173,67 +174,16 @@ def attend(q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float, at: sli
     The queries are the last T positions, unless a tensor `at` says where they are.
     """
     length, groups = k.size(2), q.size(1) // k.size(1)
-    past, window = length - q.size(2), min(window or length, length)
+    window = min(window or length, length)
     if q.is_mps:  # torch 2.11 can misread permuted inputs there
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-    mask = _mask(at, torch.arange(length, device=q.device), window, q.dtype) if isinstance(at, Tensor) else None
-
-    if q.size(2) == 1:  # decoding: the heads of a group can stand as the queries of one head
-        if mask is None:
-            k, v = k[:, :, -window:], v[:, :, -window:]
-        y = F.scaled_dot_product_attention(q.unflatten(1, (-1, groups))[:, :, :, 0], k, v, mask, dropout)
-        return y.flatten(1, 2)[:, :, None]
+    if q.size(2) == 1:
+        return _attend_one_token(q, k, v, window, dropout, at)
     if groups > 1:  # given unequal heads, SDPA may fall back to a kernel that stores all T x T weights
         k, v = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1)
-    if mask is not None:
-        return F.scaled_dot_product_attention(q, k, v, mask, dropout)
-
-    by_hand = q.is_cpu and q.dtype == torch.bfloat16 and window <= 1024  # there, 3 to 6 times faster than SDPA
-    if past == 0 and window == length and not by_hand:
-        return F.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=True)
-    if past == 0 and q.is_cuda and torch.compiler.is_compiling() and not dropout and q.size(3) >= 16:
-        return _flex_window(q, k, v, window)
-
-    # is_causal knows neither a cache nor a window, so these need a mask. Each run of queries is given only the keys
-    # that it can reach, which makes a window's cost linear in T.
-    position, outputs = torch.arange(length, device=q.device), []
-    for queries in q.split(256, dim=2):
-        keys = slice(max(0, past - window + 1), past + queries.size(2))
-        mask = _mask(position[past : keys.stop], position[keys], window, q.dtype)
-        if by_hand:
-            weights = (queries * q.size(3) ** -0.5 @ k[:, :, keys].mT).add_(mask).softmax(-1)
-            outputs.append(F.dropout(weights, dropout) @ v[:, :, keys])
-        else:
-            outputs.append(F.scaled_dot_product_attention(queries, k[:, :, keys], v[:, :, keys], mask, dropout))
-        past = keys.stop
-    return torch.cat(outputs, dim=2)
-
-
-def _can_see(query: Tensor, key: Tensor, window: int) -> Tensor:
-    return (key <= query) & (query - key < window)
-
-
-def _mask(queries: Tensor, keys: Tensor, window: int, dtype: torch.dtype) -> Tensor:
-    return torch.where(_can_see(queries[:, None], keys, window), 0.0, -math.inf).to(dtype)
-
-
-def _flex_window(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
-    """One fused kernel, which skips the blocks outside the window."""
-    from torch.nn.attention.flex_attention import BlockMask, flex_attention  # slow to import
-
-    # By blocks of 128. create_block_mask would try all T x T pairs, and cannot be traced under checkpointing.
-    length = q.size(2)
-    block = torch.arange(math.ceil(length / 128), dtype=torch.int32, device=q.device)
-    reach = math.ceil((window - 1) / 128)  # earlier blocks that a block of queries can see
-    counts = block.clamp(max=reach) + 1
-    seen = ((block - counts + 1)[:, None] + block) % len(block)  # the first `counts` of each row are used
-    blocks = BlockMask.from_kv_blocks(
-        counts[None, None],
-        seen[None, None],
-        mask_mod=lambda row, head, i, j: _can_see(i, j, window),
-        seq_lengths=(length, length),
-    )
-    return flex_attention(q, k, v, block_mask=blocks)
+    if q.size(2) == length == window and not _is_faster_by_hand(q, window):
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
+    return _attend_with_mask(q, k, v, window, dropout, at)  # is_causal knows neither a cache nor a window
 
 
 class Attention(nn.Module):
@@ -288,21 +238,6 @@ class Block(nn.Module):
     def forward(self, x: Tensor, ctx: Context) -> Tensor:
         x = x + self.dropout(self.attention(self.attention_norm(x), ctx))
         return x + self.dropout(self.mlp(self.mlp_norm(x), ctx))
-
-
-def _recomputed(block: nn.Module, x: Tensor, ctx: Context) -> Tensor:
-    """block(x, ctx), keeping no activations for the backward pass."""
-    if not torch.compiler.is_compiling():
-        return checkpoint(block, x, ctx, use_reentrant=False)
-
-    def run(x: Tensor) -> tuple[Tensor, dict[tuple[str, float], list[Tensor]]]:
-        own = replace(ctx, terms={})  # the compiler allows no side effects here, so reports leave as results
-        return block(x, own), {(name, weight): values for name, (weight, values) in own.terms.items()}
-
-    x, reports = checkpoint(run, x, use_reentrant=False)
-    for (name, weight), values in reports.items():
-        ctx.terms.setdefault(name, (weight, []))[1].extend(values)
-    return x
 
 
 class Transformer(nn.Module):
@@ -439,3 +374,86 @@ class Transformer(nn.Module):
         if "probe" in saved and not model.answers_probe(saved["probe"]):
             warnings.warn(f"this model.py computes other logits than the code that wrote {path}", stacklevel=2)
         return model.eval()
+
+
+# The rest is for speed and memory, and changes no result.
+
+
+def _can_see(query: Tensor, key: Tensor, window: int) -> Tensor:
+    return (key <= query) & (query - key < window)
+
+
+def _mask(queries: Tensor, keys: Tensor, window: int, dtype: torch.dtype) -> Tensor:
+    return torch.where(_can_see(queries[:, None], keys, window), 0.0, -math.inf).to(dtype)
+
+
+def _is_faster_by_hand(q: Tensor, window: int) -> bool:
+    return q.is_cpu and q.dtype == torch.bfloat16 and window <= 1024  # there, 3 to 6 times faster than SDPA
+
+
+def _attend_one_token(
+    q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float, at: slice | Tensor | None
+) -> Tensor:
+    mask = None
+    if isinstance(at, Tensor):
+        mask = _mask(at, torch.arange(k.size(2), device=q.device), window, q.dtype)
+    else:
+        k, v = k[:, :, -window:], v[:, :, -window:]
+    grouped = q[:, :, 0].unflatten(1, (k.size(1), -1))  # the heads of a group stand as the queries of one head
+    return F.scaled_dot_product_attention(grouped, k, v, mask, dropout).flatten(1, 2)[:, :, None]
+
+
+def _attend_with_mask(
+    q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float, at: slice | Tensor | None
+) -> Tensor:
+    position, past = torch.arange(k.size(2), device=q.device), k.size(2) - q.size(2)
+    if isinstance(at, Tensor):
+        return F.scaled_dot_product_attention(q, k, v, _mask(at, position, window, q.dtype), dropout)
+    if past == 0 and q.is_cuda and torch.compiler.is_compiling() and not dropout and q.size(3) >= 16:
+        return _flex_window(q, k, v, window)
+    # Each run of queries is given only the keys that it can reach, which makes a window's cost linear in T.
+    outputs = []
+    for queries in q.split(256, dim=2):
+        keys = slice(max(0, past - window + 1), past + queries.size(2))
+        mask = _mask(position[past : keys.stop], position[keys], window, q.dtype)
+        if _is_faster_by_hand(q, window):
+            weights = (queries * q.size(3) ** -0.5 @ k[:, :, keys].mT).add_(mask).softmax(-1)
+            outputs.append(F.dropout(weights, dropout) @ v[:, :, keys])
+        else:
+            outputs.append(F.scaled_dot_product_attention(queries, k[:, :, keys], v[:, :, keys], mask, dropout))
+        past = keys.stop
+    return torch.cat(outputs, dim=2)
+
+
+def _flex_window(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+    """One fused kernel, which skips the blocks outside the window."""
+    from torch.nn.attention.flex_attention import BlockMask, flex_attention  # slow to import
+
+    # By blocks of 128. create_block_mask would try all T x T pairs, and cannot be traced under checkpointing.
+    length = q.size(2)
+    block = torch.arange(math.ceil(length / 128), dtype=torch.int32, device=q.device)
+    reach = math.ceil((window - 1) / 128)  # earlier blocks that a block of queries can see
+    counts = block.clamp(max=reach) + 1
+    seen = ((block - counts + 1)[:, None] + block) % len(block)  # the first `counts` of each row are used
+    blocks = BlockMask.from_kv_blocks(
+        counts[None, None],
+        seen[None, None],
+        mask_mod=lambda row, head, i, j: _can_see(i, j, window),
+        seq_lengths=(length, length),
+    )
+    return flex_attention(q, k, v, block_mask=blocks)
+
+
+def _recomputed(block: nn.Module, x: Tensor, ctx: Context) -> Tensor:
+    """block(x, ctx), keeping no activations for the backward pass."""
+    if not torch.compiler.is_compiling():
+        return checkpoint(block, x, ctx, use_reentrant=False)
+
+    def run(x: Tensor) -> tuple[Tensor, dict[tuple[str, float], list[Tensor]]]:
+        own = replace(ctx, terms={})  # the compiler allows no side effects here, so reports leave as results
+        return block(x, own), {(name, weight): values for name, (weight, values) in own.terms.items()}
+
+    x, reports = checkpoint(run, x, use_reentrant=False)
+    for (name, weight), values in reports.items():
+        ctx.terms.setdefault(name, (weight, []))[1].extend(values)
+    return x

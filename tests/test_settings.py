@@ -117,11 +117,11 @@ def preset(command_line, name, **more):
 
 @pytest.mark.parametrize("name", [path.stem for path in sorted((ROOT / "config").glob("*.py"))])
 def test_every_preset_builds_and_runs(command_line, name):
-    cfg, model = preset(command_line, name, vocab_size={"260K": 512, "124M": 50257}.get(name, 32000))
+    cfg, model = preset(command_line, name, vocab_size={"260K": 512, "124M": 50257}.get(name, 32000), n_source=3)
     tokens = torch.zeros(1, cfg.block_size, dtype=torch.long, device="meta")
     assert model(tokens, tokens).objective.requires_grad and cfg.warmup_iters < cfg.max_iters
-    if size := re.fullmatch(r"(\d+)([KM]).*", name):
-        named = int(size[1]) * {"K": 1e3, "M": 1e6}[size[2]]
+    if size := re.fullmatch(r"(\d+)([KMB]).*", name):
+        named = int(size[1]) * {"K": 1e3, "M": 1e6, "B": 1.07e9}[size[2]]
         assert sum(weight.numel() for weight in model.parameters()) == pytest.approx(named, rel=0.02)
 
 

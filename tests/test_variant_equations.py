@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import column, randomised, run, start_training, train
+from helpers import Process, assert_close_runs, column, randomised, run, saved, start_training, train
+from torch.utils.flop_counter import FlopCounterMode
 
 from model import Cache, Context
 from parts.assembly import build_model
@@ -147,3 +148,96 @@ def test_domain_learns_the_domain_and_needs_several(dataset, domains, tmp_path):
     start_training(dataset, tmp_path, variants="domain").is_refused("--domain_field")
     train(domains, tmp_path, variants="domain", max_iters=60, eval_interval=0)
     assert sum(column(tmp_path, "domain_accuracy")[-10:]) > 7
+
+
+def test_the_state_space_layer_is_transformers_mamba_2():
+    ours = small("ssm", n_layer=2, n_embd=64).blocks[0].ssm
+    sizes = {"hidden_size": 64, "num_heads": 2, "head_dim": 64, "state_size": 16, "n_groups": 1, "chunk_size": 16}
+    theirs = transformers.Mamba2Model(transformers.Mamba2Config(**sizes, num_hidden_layers=1, vocab_size=8))
+    weights = {
+        "in_proj.weight": ours.project.weight,
+        "out_proj.weight": ours.out.weight,
+        "norm.weight": ours.norm.weight,
+    }
+    weights |= {"conv1d.weight": ours.conv.T[:, None], "conv1d.bias": ours.conv_bias, "dt_bias": ours.dt_bias}
+    (mixer := theirs.layers[0].mixer).load_state_dict(weights | {"A_log": ours.log_a, "D": ours.skip})
+    x = STATES.repeat(1, 1, 2).requires_grad_()
+    results = [(y, torch.autograd.grad(y.square().mean(), x)) for y in (ours(x, Context(TOKENS)), mixer(x))]
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("length", [1, 64, 150, 64 * 70 + 3])
+def test_the_chunked_scan_is_the_recurrence_token_by_token(length):
+    scan = pytest.importorskip("variants.ssm").selective_scan
+    torch.manual_seed(0)
+    state, v, (b, c) = torch.randn(1, 3, 4, 5), torch.randn(1, 3, length, 4), torch.randn(2, 1, length, 5)
+    log_decay = -torch.rand(1, 3, length) * torch.tensor([1e-4, 0.05, 9])[:, None]
+    found, outputs = scan(state, log_decay, v, b, c), []
+    for t in range(length):
+        state = log_decay[..., t, None, None].exp() * state + v[:, :, t, :, None] * b[0, t]
+        outputs.append(state @ c[0, t])
+    torch.testing.assert_close(found, (torch.stack(outputs, dim=2), state), atol=2e-3, rtol=1e-3)
+
+
+def test_the_scans_work_is_linear_in_the_context():
+    scan, counts = pytest.importorskip("variants.ssm").selective_scan, []
+    for length in (2**14, 2**18):
+        with torch.device("meta"), FlopCounterMode(display=False) as counter:
+            scan(
+                torch.empty(1, 1, 64, 16),
+                torch.empty(1, 1, length),
+                torch.empty(1, 1, length, 64),
+                *torch.empty(2, 1, length, 16),
+            )
+        counts.append(counter.get_total_flops() / length)
+    assert counts[1] <= counts[0]
+
+
+def test_state_space_blocks_are_spread_evenly_and_attention_is_last():
+    layout = "".join("s" if hasattr(block, "ssm") else "a" for block in small("ssm", n_layer=10).blocks)
+    assert layout == "ssasassasa"
+
+
+@pytest.mark.parametrize("settings", [{"variants": "ssm"}, {"variants": "oscillators", "specialists": True}], ids=str)
+@torch.no_grad()
+def test_a_recurrent_state_does_not_grow_with_the_text(settings):
+    model, sizes = small(settings["variants"], n_layer=2, **settings), []
+    for capacity in (10, 70):
+        cache = Cache(capacity)
+        for token in TOKENS[:, :capacity].split(1, dim=1):
+            model.logits(token, cache)
+        sizes.append(
+            sum(part.numel() for kept in cache.states.values() for part in (*kept.now, *kept.before, *kept.inputs))
+        )
+        assert {name for _, name in cache.buffers} == {"k", "v", "tokens"}
+    assert sizes[0] == sizes[1] > 0
+
+
+def test_drafts_are_taken_back_from_a_recurrent_state(dataset, tmp_path):
+    small("ssm", n_layer=2), small("mtp")
+    train(dataset, tmp_path, variants="mtp,ssm", max_iters=80, eval_interval=0, block_size=32)
+    plain, drafting = (Generator(*load_model(str(tmp_path)), Sampling(0.5), speculative=on) for on in (False, True))
+    assert list(drafting.stream(60, False)) == list(plain.stream(60, False))
+    assert 0 < drafting.accepted < drafting.drafted
+
+
+def test_the_hybrid_preset_gives_its_size_and_trains_sharded_when_tiny(domains, tmp_path):
+    small("ssm", n_layer=2)
+    process = Process(
+        "train.py", "config/hybrid_7B.py", "--dry_run", dataset=domains, block_size=64, device="cpu"
+    ).wait()
+    attending = 4 * 4096**2 + 3 * 4096 * 16384 + 2 * 4096 + 3 * (4096 + 16384)
+    scanning = 4096 * (2 * 8192 + 32 + 128) + 5 * (8192 + 32) + 3 * 128 + 8192 + 8192 * 4096 + 4096
+    assert f"{13 * attending + 19 * scanning + 331 * 4096:,} parameters" in process.out and "each of 8" in process.out
+    tiny = {
+        "n_layer": 3,
+        "mlp_hidden": 64,
+        "window": 8,
+        "batch_size": 2,
+        "gradient_accumulation_steps": 3,
+        "max_iters": 10,
+    }
+    train(domains, tmp_path / "plain", "config/hybrid_7B.py", **tiny)
+    train(domains, tmp_path / "sharded", "config/hybrid_7B.py", **tiny, ranks=2)
+    assert_close_runs(tmp_path / "plain", tmp_path / "sharded")
+    assert "shards" in saved(tmp_path / "sharded") and column(tmp_path / "sharded", "stage")[-1] == 3

@@ -76,7 +76,11 @@ def test_cached_decoding_equals_uncached(case):
         model.logits((piece + 1) % 64, cache)  # a wrong draft, taken back
         cache.length -= piece.size(1)
         pieces.append(model.logits(piece, cache))
-    torch.testing.assert_close(torch.cat(pieces, dim=1), model.logits(tokens), atol=1e-4, rtol=0)
+    expected = model.logits(tokens)
+    torch.testing.assert_close(torch.cat(pieces, dim=1), expected, atol=1e-4, rtol=0)
+    for length in (77, 40):  # part of the last pass taken back, and then several passes
+        cache.length = length
+        torch.testing.assert_close(model.logits(tokens[:, length:], cache), expected[:, length:], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("bf16", [False, True])
@@ -143,7 +147,7 @@ def test_resume_is_exact_and_two_ranks_equal_one(case, domains, tmp_path):
 @pytest.mark.slow
 def test_compiled_equals_eager(case):
     torch.compiler.reset()
-    model, inputs = randomised(small(case, n_layer=1)).train(), batch()
+    model, inputs = randomised(small(case, n_layer=1 + ("ssm" in case["variants"]))).train(), batch()
     outputs = [net(*inputs) for net in (model, torch.compile(model, dynamic=False))]
     results = [(o.objective, o.terms, torch.autograd.grad(o.objective, list(model.parameters()))) for o in outputs]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)

@@ -16,7 +16,6 @@ The four switches have no published equations; these definitions are ours:
     fractal_seed  theta += tanh(gate) * W_f angles(z_1 ... z_8), where z_n+1 = z_n^2 + c and c is fixed by the token id
 """
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -24,6 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model import AUTO, Context, Count, ModelConfig, Shape, Transformer, linear
+from parts.recurrence import State, allow_rewinding, full_precision, recur
 
 _EULER_STEPS, _STEP_SIZE = 4, 0.5
 _MEMORY_WIDTH, _ORBIT_LENGTH = 16, 8
@@ -45,10 +45,6 @@ class Settings(ModelConfig):
         self.n_ring = self.n_ring or max(1, (self.n_embd // 2 // self.smallest_ring).bit_length())
 
 
-def _full_precision(x: Tensor) -> torch.autocast | nullcontext[None]:
-    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
-
-
 def _orbit_angles(vocab_size: int) -> Tensor:  # (V, _ORBIT_LENGTH)
     ids = torch.arange(1, vocab_size + 1, dtype=torch.float64, device="cpu")
     c = torch.complex(ids * 0.7548776662 % 1 * 2.5 - 2, ids * 0.5698402910 % 1 * 2.5 - 1.25)  # evenly over the set
@@ -67,30 +63,28 @@ class Memories(nn.Module):
         self.out = linear(config.n_ring * _MEMORY_WIDTH, oscillators, config.init_std)
 
     def forward(self, x: Tensor, ctx: Context) -> Tensor:
-        share = self.router(x).float().softmax(-1).mT[..., None]  # (B, rings, T, 1)
-        q, k, v = self.qkv(x).float().unflatten(-1, (share.size(1), -1)).transpose(1, 2).chunk(3, dim=-1)
-        q, k = F.normalize(q, dim=-1), F.normalize(k, dim=-1)
-        with _full_precision(x):
-            memory = k.new_zeros(*k.shape[:2], _MEMORY_WIDTH, _MEMORY_WIDTH)
-            if ctx.cache:  # it keeps each token's write, not their sum, so that tokens can be taken back
-                all_keys, all_writes = ctx.cache.extend(self, "keys", k), ctx.cache.extend(self, "writes", v)
-                position = torch.arange(ctx.cache.capacity, device=x.device)
-                is_earlier = position[: all_keys.size(2), None] < position[ctx.positions][0]
-                memory = all_keys.mT @ (all_writes * is_earlier)
-            reads, writes, errors = [], [], []
-            for queries, keys, values, g in zip(*(each.split(64, dim=2) for each in (q, k, v, share)), strict=True):
-                # Each error depends linearly on the earlier ones: a triangular system, in place of a loop over tokens.
-                overlap = (keys @ keys.mT).tril(-1) * g.mT
-                errors.append(
-                    torch.linalg.solve_triangular(overlap, values - keys @ memory, upper=False, unitriangular=True)
-                )
-                writes.append(g * errors[-1])
-                reads.append(g * (queries @ memory + (queries @ keys.mT).tril(-1) @ writes[-1]))
-                memory = memory + keys.mT @ writes[-1]
-            if ctx.cache:
-                all_writes[:, :, ctx.positions] = torch.cat(writes, dim=2)
-        ctx.report("surprise", torch.cat(errors, dim=2).detach().square().mean())
-        return self.out(torch.cat(reads, dim=2).transpose(1, 2).flatten(2))
+        share = self.router(x).float().softmax(-1)[..., None]  # (B, T, rings, 1)
+        q, k, v = self.qkv(x).float().unflatten(-1, (share.size(2), -1)).chunk(3, dim=-1)
+        empty = k.new_zeros(len(x), share.size(2), _MEMORY_WIDTH, _MEMORY_WIDTH)
+        with full_precision(x):
+            both = recur(ctx, self, _delta_rule, (empty,), F.normalize(q, dim=-1), F.normalize(k, dim=-1), v, share)
+        reads, errors = both
+        ctx.report("surprise", errors.detach().square().mean())
+        return self.out(reads.transpose(1, 2).flatten(2))
+
+
+def _delta_rule(before: State, q: Tensor, k: Tensor, v: Tensor, share: Tensor) -> tuple[Tensor, State]:
+    """Each token's read and its error, as (2, B, rings, T, width), and the memories after them."""
+    (memory,), reads, errors = before, [], []
+    chunks = (each.transpose(1, 2).split(64, dim=2) for each in (q, k, v, share))
+    for queries, keys, values, g in zip(*chunks, strict=True):
+        # Each error depends linearly on the earlier ones: a triangular system, in place of a loop over tokens.
+        overlap = (keys @ keys.mT).tril(-1) * g.mT
+        errors.append(torch.linalg.solve_triangular(overlap, values - keys @ memory, upper=False, unitriangular=True))
+        writes = g * errors[-1]
+        reads.append(g * (queries @ memory + (queries @ keys.mT).tril(-1) @ writes))
+        memory = memory + keys.mT @ writes
+    return torch.stack([torch.cat(reads, dim=2), torch.cat(errors, dim=2)]), (memory,)
 
 
 class Oscillators(nn.Module):
@@ -136,7 +130,7 @@ class Oscillators(nn.Module):
             phase = phase + self.seed_gate.tanh() * self.seed(self.orbits[ctx.tokens])
         if self.config.specialists:
             frequency = frequency + self.memories(x, ctx)
-        with _full_precision(x):
+        with full_precision(x):
             for _ in range(_EULER_STEPS):
                 phase = phase + _STEP_SIZE * (frequency + self.pull(phase))
         return F.silu(self.readout(torch.cat([phase.cos(), phase.sin()], dim=-1)))
@@ -162,3 +156,5 @@ class Oscillators(nn.Module):
 def apply(model: Transformer, config: Settings) -> None:
     for block in model.blocks:
         block.mlp = Oscillators(config)
+    if config.specialists:
+        allow_rewinding(model)

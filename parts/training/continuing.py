@@ -117,4 +117,6 @@ def _keep_chat_template(origin: Checkpoint, data: Data) -> None:
     """A dataset of the first release lacks it, and the run's checkpoints store the data's tokenizer."""
     tokenizer = load_tokenizer(**origin["tokenizer"])
     if tokenizer.chat_template and not data.tokenizer.chat_template:
+        if data.holds_conversations:
+            raise UserError("these conversations are not in the model's chat template. Prepare with --tokenizer=MODEL.")
         data.tokenizer = tokenizer
