@@ -1,5 +1,6 @@
 BIN := .venv/bin
 PINS := -c constraints.txt
+DEVICE := auto
 INSTALL := $(BIN)/python -m pip install $(PINS)
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses=8
 
@@ -8,7 +9,7 @@ version = $(shell $(1) -c 'import sys; assert sys.version_info >= (3, 10); print
 VENV_VERSION := $(call version,$(BIN)/python)
 PYTHON ?= $(if $(VENV_VERSION),$(BIN)/python,python3)
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all lint gpu-check
 
 demo: .venv/installed
 	$(BIN)/python prepare.py
@@ -26,6 +27,10 @@ lint: .venv/installed-dev
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m mypy
+
+# Installs nothing, so that it runs in whatever environment a GPU machine comes with.
+gpu-check:
+	$(PYTHON) -m bench.gpu_check --device=$(DEVICE)
 
 # A .venv that is unusable, or not of the Python asked for, is made again whatever it says of itself.
 ifneq ($(or $(VENV_VERSION),unusable),$(call version,$(PYTHON)))

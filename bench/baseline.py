@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
@@ -16,6 +16,9 @@ from model import ModelConfig
 from parts import devices
 from parts.data.datasets import open_dataset
 from parts.errors import run_script
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 @dataclass
@@ -29,10 +32,12 @@ class Settings(ModelConfig):
     beta2: Amount = 0.95  # AdamW's
     score: bool = True  # finish by scoring the whole validation split
     compile: bool = False  # torch.compile
-    device: str = "cpu"  # on cuda, in bf16
+    device: str = "cpu"  # or cuda or mps
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"  # of the matmuls
+    log_interval: Count = 1  # steps that are timed together; only the last of them waits for the device
 
 
-def build_model(cfg: Settings | ModelConfig, family: str) -> Any:
+def build_model(cfg: ModelConfig, family: str) -> "PreTrainedModel":
     import transformers
 
     if family == "gpt2":
@@ -53,10 +58,18 @@ def build_model(cfg: Settings | ModelConfig, family: str) -> Any:
     return transformers.LlamaForCausalLM(config)
 
 
+def _learning_rate_at(step: int, cfg: Settings) -> float:
+    if step < 100:
+        return cfg.learning_rate * (step + 1) / 100
+    height = (1 + math.cos(math.pi * (step - 100) / max(1, cfg.max_iters - 100))) / 2
+    return cfg.min_lr + height * (cfg.learning_rate - cfg.min_lr)
+
+
 def main() -> None:
     cfg = configure(Settings)
     tokenizer, (source, *_) = open_dataset(cfg.dataset)
-    cfg.vocab_size, device = tokenizer.vocab_size, torch.device(cfg.device)
+    cfg.vocab_size = tokenizer.vocab_size
+    device, dtype = torch.device(cfg.device), getattr(torch, cfg.dtype)
     torch.manual_seed(0)
     import torch._dynamo as _  # noqa: F401  # any trainer with a torch optimizer pays for this, so it stays on the clock
 
@@ -68,33 +81,40 @@ def main() -> None:
         for decayed in (True, False)
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, cfg.beta2), fused=True)
+    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
 
     def summed_loss(rows: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+        with devices.autocast(device, dtype):
             logits = model(rows[:, :-1].clamp(min=0), use_cache=False).logits
             return F.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten(), reduction="sum")
 
     training_loss = torch.compile(summed_loss) if cfg.compile else summed_loss
-    random, step_seconds, tokens = np.random.default_rng(0), [], cfg.batch_size * cfg.block_size
+    random, tokens = np.random.default_rng(0), cfg.batch_size * cfg.block_size
+    times = []
     for step in range(cfg.max_iters):
-        began = time.perf_counter()
-        height = (1 + math.cos(math.pi * (step - 100) / max(1, cfg.max_iters - 100))) / 2
         for group in optimizer.param_groups:
-            falling = cfg.min_lr + height * (cfg.learning_rate - cfg.min_lr)
-            group["lr"] = cfg.learning_rate * (step + 1) / 100 if step < 100 else falling
+            group["lr"] = _learning_rate_at(step, cfg)
         starts = random.integers(source.train.targets - cfg.block_size, size=cfg.batch_size)
-        (training_loss(torch.from_numpy(source.train.read(starts, cfg.block_size + 1)).to(device)) / tokens).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
-        optimizer.step()
+        rows = torch.from_numpy(source.train.read(starts, cfg.block_size + 1))
+        if device.type == "cuda":  # or the copy would wait for the step before
+            rows = rows.pin_memory()
+        loss = training_loss(rows.to(device, non_blocking=device.type == "cuda")) / tokens
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
-        step_seconds.append(time.perf_counter() - began)
+        if (step + 1) % cfg.log_interval == 0:
+            loss.item()
+            times.append(time.perf_counter())
 
-    result = {"tokens_per_s": tokens / statistics.median(step_seconds[2:]), "import_seconds": import_seconds}
+    seconds = statistics.median(np.diff(times[1:]))  # the first two intervals warm up
+    result = {"tokens_per_s": tokens * cfg.log_interval / seconds, "import_seconds": import_seconds}
     result["peak_memory_gb"] = (devices.peak_memory(device) or math.nan) / 1e9
     if cfg.score:
-        windows = torch.from_numpy(
-            source.val.read(np.arange(0, source.val.targets, cfg.block_size), cfg.block_size + 1)
-        )
+        starts = np.arange(0, source.val.targets, cfg.block_size)
+        windows = torch.from_numpy(source.val.read(starts, cfg.block_size + 1))
         with torch.no_grad():
             total = sum(summed_loss(rows.to(device)).item() for rows in windows.split(cfg.batch_size))
         result |= {"loss": total / source.val.targets, "bits_per_byte": total / math.log(2) / source.val.bytes}

@@ -6,37 +6,37 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from parts.errors import UserError
 
 ROOT = Path(__file__).parents[1]
 
 
-def command(script: str, *configs: str, **settings: Any) -> list[str]:
+def command(script: str, *configs: str, **settings: object) -> list[str]:
     program = [str(ROOT / script)] if script.endswith(".py") else ["-m", script]
     return [sys.executable, *program, *configs, *(f"--{key}={value}" for key, value in settings.items())]
 
 
-def run(script: str, *configs: str, **settings: Any) -> tuple[str, float]:
+def run(script: str, *configs: str, **settings: object) -> tuple[str, float]:
     """The standard output of a script or module, and the seconds from its start to its exit."""
     began = time.perf_counter()
     done = subprocess.run(command(script, *configs, **settings), capture_output=True, text=True)
     if done.returncode:
-        raise UserError(f"{script} failed: {done.stderr[-2000:]}")
+        raise UserError(f"{script} failed: {done.stderr[-2000:].strip()}")
     return done.stdout, time.perf_counter() - began
 
 
-def metrics(out_dir: Path | str) -> list[dict[str, Any]]:
+def metrics(out_dir: Path | str) -> list[dict[str, float]]:
     return [json.loads(line) for line in Path(out_dir, "metrics.jsonl").read_text().splitlines()]
 
 
-def time_training(settings: dict[str, Any], untimed_steps: int = 0) -> tuple[float, float]:
+def time_training(settings: Mapping[str, object], untimed_steps: int = 0) -> tuple[float, float]:
     """The median tokens/s and the peak GB of a short run of train.py."""
     with tempfile.TemporaryDirectory() as out_dir:
-        run("train.py", **settings, out_dir=out_dir, log_interval=1, eval_iters=1)
-        lines = metrics(out_dir)[untimed_steps:]
+        run("train.py", **{"log_interval": 1, **settings}, out_dir=out_dir, eval_iters=1)
+        lines = [line for line in metrics(out_dir) if line["step"] > untimed_steps]
     return statistics.median(line["tokens_per_s"] for line in lines), lines[-1]["peak_memory_gb"]
 
 
@@ -46,4 +46,6 @@ def require_text(*paths: str) -> None:
 
 
 def print_row(*cells: object, header: bool = False) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |" + ("\n" + "|---" * len(cells) + "|") * header, flush=True)
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    if header:
+        print("|---" * len(cells) + "|")

@@ -1,47 +1,73 @@
 """Training speed and memory beside transformers' Llama, the device's matmul limit and the loader's speed.
 
-python -m bench.throughput --input=TEXT                  # 42M in fp32
-python -m bench.throughput --input=TEXT --device=cuda    # 42M and 110M in bf16, compiled
+python -m bench.throughput                  # 42M in fp32
+python -m bench.throughput --device=cuda    # 42M and 110M in 16 bits, compiled
 """
 
 import json
+import random
 import tempfile
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
 from statistics import median
+from typing import Literal, NamedTuple
 
 import torch
 
 import train
-from bench.running import print_row, require_text, run, time_training
-from configurator import Count, configure
-from model import Transformer
+from bench.running import print_row, run, time_training
+from configurator import Count, Values, configure
+from model import ModelConfig, Transformer
 from parts import devices
 from parts.data.datasets import open_dataset
 from parts.data.opening import open_data
-from parts.errors import run_script
+from parts.errors import UserError, note, run_script
 from parts.processes import World
 
-SHAPES = {
+SHAPES: dict[str, Values] = {
+    "5M": {"n_layer": 4, "n_head": 2, "n_embd": 128, "block_size": 64},
     "42M": {"n_layer": 8, "n_head": 8, "n_embd": 512, "block_size": 256},
     "110M": {"n_layer": 12, "n_head": 12, "n_embd": 768, "block_size": 1024},
 }
+_VOCAB_SIZE = 32000
 
 
 @dataclass
 class Settings:
-    input: str = ""  # any text
-    device: str = "cpu"  # or cuda
-    steps: Count = 0  # of each contestant; 0 is 7 on a CPU and 50 on a GPU
+    input: str = ""  # any text; random characters by default, since speed does not depend on it
+    device: str = "cpu"  # or cuda or mps
+    models: list[Literal["5M", "42M", "110M"]] = field(default_factory=list)  # by default 42M, and on CUDA 110M too
+    steps: Count = 0  # of each contestant; 0 is 7, or on CUDA 70
     rounds: Count = 1  # runs of each contestant; a noisy machine needs several
     eager_only: bool = False  # leave out the compiled contestants
+    brief: bool = False  # compile only on CUDA, and leave out the matmul limit and the loader
+
+
+class Result(NamedTuple):
+    tokens_per_s: float
+    peak_gb: float
+
+
+def _prepare(text: str, folder: Path) -> str:
+    """A dataset with the presets' vocabulary of 32,000."""
+    if text:
+        run("prepare.py", out_dir=folder / "words", vocab_size=_VOCAB_SIZE)  # Python's library has words enough
+        run("prepare.py", input=text, out_dir=folder / "data", tokenizer=folder / "words")
+    else:
+        characters = [chr(0x20000 + number) for number in range(_VOCAB_SIZE)] * 10
+        random.Random(0).shuffle(characters)
+        (folder / "random.txt").write_text("".join(characters), "utf-8")
+        run("prepare.py", input=folder / "random.txt", out_dir=folder / "data", tokenizer="char", val_fraction=0.1)
+    return str(folder / "data")
 
 
 def _matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The best of many tries, at the shape of a 42M layer and at a large square one."""
-    best = 0.0
-    for rows, inner, columns in [(2048, 512, 2752), (2048,) * 3 if device.type == "cpu" else (8192,) * 3]:
+    best, side = 0.0, 8192 if device.type == "cuda" else 2048
+    for rows, inner, columns in [(2048, 512, 2752), (side, side, side)]:
         a, b = (torch.randn(size, inner, device=device, dtype=dtype) for size in (rows, columns))
         for _ in range(30):
             began = time.perf_counter()
@@ -50,59 +76,87 @@ def _matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
     return best
 
 
-def _loader_tokens_per_s(dataset: str, batch_size: int, accumulation: int) -> float:
-    cfg = train.Settings(
-        dataset=dataset, block_size=256, batch_size=batch_size, gradient_accumulation_steps=accumulation
-    )
-    data, began = open_data(cfg, World(torch.device("cpu"))), time.perf_counter()
-    return sum(b.tokens.numel() for step in range(300) for b in data.micro_batches(step)) / (
-        time.perf_counter() - began
-    )
+def _loader_tokens_per_s(dataset: str, accumulation: int) -> float:
+    cfg = train.Settings(dataset=dataset, block_size=256, batch_size=32, gradient_accumulation_steps=accumulation)
+    data = open_data(cfg, World(torch.device("cpu")))
+    began = time.perf_counter()
+    tokens = sum(batch.tokens.numel() for step in range(300) for batch in data.micro_batches(step))
+    return tokens / (time.perf_counter() - began)
 
 
-def _take_turns(common: dict, dtype: str, modes: list[bool], rounds: int) -> dict[str, tuple[float, float]]:
-    """Each trainer's median tokens/s and peak GB. They take turns, so that a slow minute does not fall on one alone."""
+def _tokens_a_step(device: torch.device) -> int:
+    """On a large card, its share of the presets' update on eight."""
+    if device.type != "cuda":
+        return 2048
+    return 16384 if torch.cuda.get_device_properties(device).total_memory > 35e9 else 4096
+
+
+def _take_turns(common: Values, modes: list[bool], rounds: int) -> dict[str, Result]:
+    """Each trainer's medians. They take turns, so that a slow minute does not fall on one alone."""
     results = defaultdict(list)
     for compiled in modes * rounds:
-        theirs = json.loads(run("bench.baseline", **common, compile=compiled, score=False)[0])
-        results["transformers" + ", compiled" * compiled].append((theirs["tokens_per_s"], theirs["peak_memory_gb"]))
-        ours = time_training(common | {"compile": compiled, "dtype": dtype}, untimed_steps=2)
-        results["wrenlm" + ", compiled" * compiled].append(ours)
-    return {name: (median(s for s, _ in pairs), median(m for _, m in pairs)) for name, pairs in results.items()}
+        suffix = ", compiled" if compiled else ""
+        try:
+            if find_spec("transformers"):
+                theirs = json.loads(run("bench.baseline", **common, compile=compiled, score=False)[0])
+                results[f"transformers{suffix}"].append((theirs["tokens_per_s"], theirs["peak_memory_gb"]))
+        except UserError as error:  # our own figures are still worth having
+            note(f"going on without the baseline: {error}")
+        ours = time_training(common | {"compile": compiled}, untimed_steps=2 * common["log_interval"])
+        results[f"wrenlm{suffix}"].append(ours)
+    return {name: Result(*map(median, zip(*runs, strict=True))) for name, runs in results.items()}
+
+
+def _print_rows(name: str, results: dict[str, Result], flops: int, limit: float | None, peak: float | None) -> None:
+    """The ratios are to transformers' first row."""
+    baseline = next((result for trainer, result in results.items() if trainer.startswith("transformers")), None)
+    for trainer, (speed, memory) in results.items():
+        speed_ratio = f"{speed / baseline.tokens_per_s:.2f}x" if baseline else "-"
+        memory_ratio = f"{memory / baseline.peak_gb:.2f}x" if baseline else "-"
+        shares = [f"{speed * flops / most:.0%}" if most else "-" for most in (limit, peak)]
+        print_row(name, trainer, f"{speed:,.0f}", speed_ratio, *shares, f"{memory:.2f}", memory_ratio)
 
 
 def main() -> None:
     cfg = configure(Settings)
-    require_text(cfg.input)
     device = devices.choose_device(cfg.device)
-    on_gpu = device.type == "cuda"
-    dtype = "bfloat16" if on_gpu else "float32"
+    on_cuda = device.type == "cuda"
+    dtype = devices.choose_dtype("auto" if on_cuda else "float32", device)
+    common: Values = {"device": str(device), "dtype": str(dtype).removeprefix("torch.")}
+    common["max_iters"] = cfg.steps or (70 if on_cuda else 7)
+    common["log_interval"] = max(1, common["max_iters"] // 7) if on_cuda else 1
+    if common["max_iters"] < 3:
+        raise UserError("steps must be at least 3, since the first two warm up.")
+    modes = [True] if on_cuda else [False, True]  # whether compiled
+    if cfg.eager_only or (cfg.brief and not on_cuda):
+        modes = [False]
+
     with tempfile.TemporaryDirectory() as folder:
-        dataset, fastest = f"{folder}/data", 0.0
-        run("prepare.py", out_dir=f"{folder}/words", vocab_size=32000)  # Python's library has words enough for that
-        run("prepare.py", input=cfg.input, out_dir=dataset, tokenizer=f"{folder}/words")
+        common["dataset"] = dataset = _prepare(cfg.input, Path(folder))
         vocab_size = open_dataset(dataset)[0].vocab_size
-        limit, peak = _matmul_flops(device, getattr(torch, dtype)), devices.peak_flops(device, getattr(torch, dtype))
-        print(f"vocabulary {vocab_size:,}; {dtype} matmul limit {limit / 1e9:,.0f} GFLOP/s\n")
-        print_row(
-            "model", "trainer", "tokens/s", "ratio", "of the matmul limit", "MFU", "peak GB", "ratio", header=True
+        limit = None if cfg.brief else _matmul_flops(device, dtype)
+        print(
+            f"vocabulary {vocab_size:,}; {common['dtype']}"
+            + (f" matmul limit {limit / 1e9:,.0f} GFLOP/s" if limit else "")
         )
-        for name in ["42M", "110M"] if on_gpu else ["42M"]:
-            shape = train.Settings(vocab_size=vocab_size, **SHAPES[name])  # type: ignore[arg-type]
-            flops = devices.flops_per_token(Transformer(shape))
-            common = {"dataset": dataset, "device": cfg.device, "batch_size": 32 if on_gpu else 8, **SHAPES[name]}
-            common["max_iters"] = cfg.steps or (50 if on_gpu else 7)
-            modes = [False] if cfg.eager_only else [True] if on_gpu else [False, True]
-            results = _take_turns(common, dtype, modes, cfg.rounds)
+        print()
+        columns = ("tokens/s", "ratio", "of the matmul limit", "MFU", "peak GB", "ratio of memory")
+        print_row("model", "trainer", *columns, header=True)
+        fastest = 0.0
+        for name in cfg.models or (["42M", "110M"] if on_cuda else ["42M"]):
+            shape = SHAPES[name]
+            rows = min(64 if on_cuda else 8, _tokens_a_step(device) // shape["block_size"])
+            results = _take_turns(common | shape | {"batch_size": rows}, modes, cfg.rounds)
+            with torch.device("meta"):
+                flops = devices.flops_per_token(Transformer(ModelConfig(vocab_size=vocab_size, **shape)))
+            _print_rows(name, results, flops, limit, devices.peak_flops(device, dtype))
             fastest = max(fastest, *(speed for trainer, (speed, _) in results.items() if "wrenlm" in trainer))
-            first_speed, first_memory = next(iter(results.values()))
-            for trainer, (speed, memory) in results.items():
-                shares = f"{speed * flops / limit:.0%}", f"{speed * flops / peak:.0%}" if peak else "-"
-                speeds = f"{speed:,.0f}", f"{speed / first_speed:.2f}x"
-                print_row(name, trainer, *speeds, *shares, f"{memory:.2f}", f"{memory / first_memory:.2f}x")
-        for accumulation in (16, 1):
-            speed = _loader_tokens_per_s(dataset, 32, accumulation)
-            print(f"loader, {accumulation} x 32 x 256: {speed / 1e6:.0f}M tokens/s, {speed / fastest:,.0f}x the model")
+        if not cfg.brief:
+            for accumulation in (16, 1):
+                speed = _loader_tokens_per_s(dataset, accumulation)
+                print(
+                    f"loader, {accumulation} x 32 x 256: {speed / 1e6:.0f}M tokens/s, {speed / fastest:,.0f}x the model"
+                )
 
 
 if __name__ == "__main__":
