@@ -98,7 +98,7 @@ def test_splitting_does_not_depend_on_where_blocks_end():
         *ended, last = text.split(SEPARATOR)
         expected = [ended[0].rstrip(), *map(str.strip, ended[1:]), last.lstrip()] if ended else [last]
         found = ["".join(pieces) for pieces in split_documents(in_blocks(text, rng))]
-        assert list(filter(None, found)) == list(filter(None, expected))
+        assert list(filter(None, found)) == list(filter(str.strip, expected))
 
 
 def test_chunks_depend_on_the_text_alone_and_keep_bpes_tokens(tokenizers, monkeypatch):
@@ -107,7 +107,7 @@ def test_chunks_depend_on_the_text_alone_and_keep_bpes_tokens(tokenizers, monkey
     for text in random_texts(300, [*WORDS, " " * 50, "x" * 50]):
         chunks = list(cut_document([text]))
         assert chunks == list(cut_document(in_blocks(text, rng))) and all(len(chunk) <= 40 for chunk in chunks)
-        assert "".join(chunks) == (text if text.strip() else "")
+        assert "".join(chunks) == text
     for text in stories(30):
         ids = [token for index, chunk in enumerate(cut_document([text])) for token in bpe.encode(chunk, index == 0)]
         assert ids == bpe.model.encode(text)
