@@ -1,6 +1,6 @@
-# 42M.py with what the races taught: Muon, QK-norm, a higher rate for the embeddings, and a long linear warmdown.
-# Those were measured on models of about 1M parameters. At this size only a few steps have been run: the rates are
-# guesses scaled down from the races', and it is not known how many of 42M.py's 100,000 updates this saves.
+# 42M.py with the races' recipe: Muon, QK-norm, a higher rate for the embeddings, and a long linear warmdown.
+# That recipe was tuned at about 1M parameters. This preset has not been trained: its rates are guesses, and it is not
+# known how many of 42M.py's 100,000 updates it saves.
 dataset = "tinystories"
 out_dir = "out/42M_fast"
 

@@ -8,6 +8,7 @@ import transformers
 from helpers import ROOT, randomised
 
 from model import IGNORE, Cache, ModelConfig, Transformer, attend
+from parts.interop.architecture import Architecture
 from parts.interop.hf_layout import to_hf
 
 SHAPES = [
@@ -34,7 +35,9 @@ def test_logits_and_gradients_match_transformers(shape):
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": cfg.n_kv_head, "head_dim": 8, "rms_norm_eps": 1e-5}
     sizes |= {"tie_word_embeddings": cfg.tie_embeddings} | ({"sliding_window": cfg.window} if cfg.window else {})
     theirs = getattr(transformers, f"{family}ForCausalLM")(getattr(transformers, f"{family}Config")(**sizes))
-    theirs.load_state_dict(to_hf(model.state_dict(), vars(cfg) | {"variants": ""}), strict=not cfg.tie_embeddings)
+    theirs.load_state_dict(
+        to_hf(model.state_dict(), Architecture.of(cfg, is_gpt2=False)), strict=not cfg.tie_embeddings
+    )
     expected = theirs(tokens, labels=tokens)
     torch.testing.assert_close(model.logits(tokens), expected.logits, atol=2e-5, rtol=0)
     output = model(tokens[:, :-1], tokens[:, 1:])
