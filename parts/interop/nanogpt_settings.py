@@ -49,7 +49,7 @@ def translate(given: Values) -> Values:
             f"put config/124M.py first for nanoGPT's defaults: here {', '.join(shape_left_out)} and the learning rate "
             "default to those of a far smaller model"
         )
-    if is_new_model and "variants" not in given:
+    elif is_new_model and "variants" not in given:
         obstacles.append("add --variants=classic for nanoGPT's GPT-2 block, or --variants= for the Llama block")
     dataset = given.get("dataset")
     if isinstance(dataset, str) and ":" not in dataset and not find_dataset(dataset):

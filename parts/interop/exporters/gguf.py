@@ -75,10 +75,10 @@ def _check(export: Export) -> None:
         f"this {tokenizer.kind} tokenizer": not (is_llama_bpe(tokenizer) or splitting_rule(tokenizer)),
     }
     refuse("gguf", unsupported)
-    if is_qwen and tokenizer.kind == "sentencepiece":
+    if architecture.family == "qwen3" and tokenizer.kind == "sentencepiece":
         note(
-            f"warning: Ollama 0.24 tokenizes a {architecture.family} GGUF with a sentencepiece vocabulary wrongly. "
-            "llama.cpp runs it rightly. For Ollama, train without qk_norm and qkv_bias."
+            "warning: Ollama 0.24 tokenizes a qwen3 GGUF with a sentencepiece vocabulary wrongly. "
+            "llama.cpp runs it rightly. For Ollama, train without qk_norm."
         )
     if export.chat_template and tokenizer.dummy_prefix and tokenizer.prefix_rule != "each":
         note("warning: llama.cpp puts a space after each special token of a conversation, and this tokenizer does not.")
