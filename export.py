@@ -18,7 +18,7 @@ from parts.errors import UserError, note, run_script
 from parts.interop.architecture import Architecture
 from parts.interop.exporters import Export, refuse
 from parts.interop.exporters.card import model_card
-from parts.interop.hf_layout import Weights, stacks, to_hf
+from parts.interop.hf_layout import Weights, expected_shape, stacks, to_hf
 from parts.interop.proof import Proof
 from parts.interop.reference import Reference
 from parts.tokenizers.loading import load_tokenizer
@@ -85,8 +85,11 @@ def _weights(model: Transformer, architecture: Architecture, target: str) -> Wei
     weights = model.state_dict()
     expected = {name for name, _ in stacks(architecture)} | {"head.weight"}
     added = [name for name in weights if name not in expected and not name.startswith("extra_losses.")]
-    refuse(target, {f"weights added to model.py, such as {name}": True for name in added[:1]})
-    refuse(target, {f"a model without {name}": True for name in sorted(expected - weights.keys())[:1]})
+    if added:
+        refuse(target, {f"weights added to model.py, such as {added[0]}": True})
+    for name in sorted(expected):
+        is_changed = name not in weights or weights[name].shape != expected_shape(name, architecture)
+        refuse(target, {f"the removal of {name} from model.py, or a change of its shape": is_changed})
     return to_hf(weights, architecture)
 
 

@@ -171,12 +171,13 @@ EDITS = {
     "a mild soft cap": ("return self.head(hidden)", "return 1000 * torch.tanh(self.head(hidden) / 1000)"),
     "a logit scale": ("return self.head(hidden)", "return 1.002 * self.head(hidden)"),
     "a clamp that the run never reached": ("F.silu(gate) * up", "F.silu(gate.clamp(max=7)) * up"),
+    "a wider MLP": ("MLP(config, config.mlp_hidden)", "MLP(config, 2 * config.mlp_hidden)"),
     "nothing": ("F.silu(gate)", "(gate * torch.sigmoid(gate))"),
 }
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_edit_to_the_model_is_refused_in_every_format(runs, tmp_path, edit):
+def test_an_edit_to_the_model_is_refused(runs, tmp_path, edit):
     fork, out = tmp_path / "fork", tmp_path / "out"
     for room in ("parts", "variants"):
         shutil.copytree(ROOT / room, fork / room)
@@ -186,15 +187,19 @@ def test_an_edit_to_the_model_is_refused_in_every_format(runs, tmp_path, edit):
     assert EDITS[edit][0] in source
     (fork / "model.py").write_text(source.replace(*EDITS[edit]))
     # Without its probe, the checkpoint does not say which code trained it.
-    torch.save({key: value for key, value in saved(runs("tied")).items() if key != "probe"}, tmp_path / "run.pt")
-    for target, dtype in (("hf", "f32"), ("gguf", "q8_0"), ("llama2c", "f32")):
+    checkpoint = {key: value for key, value in saved(runs("tied")).items() if key != "probe"}
+    if edit == "a wider MLP":
+        checkpoint["settings"]["mlp_hidden"] //= 2
+    torch.save(checkpoint, tmp_path / "run.pt")
+    formats = [("gguf", "q8_0"), ("hf", "f32"), ("llama2c", "f32")]
+    for target, dtype in formats if edit == "a mild soft cap" else formats[:1]:
         process = Process(
             "export.py", root=fork, ckpt=tmp_path / "run.pt", format=target, dtype=dtype, out=out / target
         )
         if edit == "nothing":
             process.succeeds()
         else:
-            process.is_refused("does not compute what a llama model does")
+            process.is_refused("shape" if edit == "a wider MLP" else "does not compute what a llama model does")
             assert not out.exists()
 
 

@@ -1,5 +1,6 @@
 """How this repo's weights are named and cut in Hugging Face's Llama and GPT-2 families, in both directions."""
 
+import re
 from collections.abc import Iterator
 
 import torch
@@ -50,6 +51,26 @@ def stacks(architecture: Architecture) -> Iterator[tuple[str, list[str]]]:
                 yield f"blocks.{i}.{ours}.weight", [f"model.layers.{i}.{name}.weight" for name in stacked]
             if architecture.qkv_bias and ours == "attention.qkv":
                 yield f"blocks.{i}.{ours}.bias", [f"model.layers.{i}.{name}.bias" for name in stacked]
+
+
+def expected_shape(name: str, architecture: Architecture) -> tuple[int, ...]:
+    """Of one of our tensors."""
+    width, hidden, head_dim = architecture.n_embd, architecture.mlp_hidden, architecture.head_dim
+    shapes = {
+        "embedding": (architecture.vocab_size, width),
+        "head": (architecture.vocab_size, width),
+        "before_blocks.positions": (architecture.block_size, width),
+        "attention.qkv": ((architecture.n_head + 2 * architecture.n_kv_head) * head_dim, width),
+        "attention.q_norm": (head_dim,),
+        "attention.k_norm": (head_dim,),
+        "attention.out": (width, architecture.n_head * head_dim),
+        "mlp.gate_up": (2 * hidden, width),
+        "mlp.up": (hidden, width),
+        "mlp.out": (width, hidden),
+    }
+    layer, _, part = re.sub(r"^blocks\.\d+\.", "", name).rpartition(".")
+    shape = shapes.get(layer, (width,))  # all the rest are norms
+    return shape[:1] if part == "bias" else shape
 
 
 def hf_names(architecture: Architecture) -> list[str]:

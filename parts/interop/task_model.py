@@ -99,7 +99,9 @@ class TaskModel(TemplateLM):
             count = options["max_gen_toks"]
             if count >= self.block_size:
                 count = self.block_size // 2
-                note(f"prompts and answers get half each of the context of {self.block_size} tokens")
+                note(f"answers are limited to {count} tokens, half of the model's context")
+            if cut := sum(len(prompts[index]) + count > self.block_size for index in indices):
+                note(f"{cut:,} of {len(indices):,} prompts lose their start, to leave {count} tokens for the answer")
             temperature = options.get("temperature", 1.0) if options["do_sample"] else 0.0
             sampling = Sampling(temperature, top_k=options.get("top_k", 0), top_p=options.get("top_p", 1.0))
             indices.sort(key=lambda index: len(prompts[index]), reverse=True)

@@ -101,7 +101,9 @@ def _files_without_checksums(path: Path) -> set[Path]:
     if keys != expected.split() or list(config)[-3:] != ["bos_token_id", "eos_token_id", "dtype"]:
         return set()
     names = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
-    return {path / name for name in (*names, "tokenizer.model", "wrenlm_tokenizer.json")}
+    is_sentencepiece = read_json(path / "tokenizer.json").get("normalizer") == {"type": "Prepend", "prepend": " "}
+    names.append("tokenizer.model" if is_sentencepiece else "wrenlm_tokenizer.json")
+    return {path / name for name in names}
 
 
 def _checksum(path: Path) -> str:

@@ -20,16 +20,20 @@ def write(export: Export, gguf_path: Path) -> None:
     lines = [f'FROM "./{gguf_path.name}"', f'TEMPLATE """{template}"""']
     lines.append("PARAMETER repeat_penalty 1")  # as in sample.py
     body = "".join(line + "\n" for line in lines).encode()
-    gguf_path.with_suffix(".Modelfile").write_bytes(_first_line(body) + b"\n" + body)
+    _beside(gguf_path).write_bytes(_first_line(body) + b"\n" + body)
 
 
 def own_files(gguf_path: Path) -> set[Path]:
     """The Modelfile, unless somebody has edited it."""
-    path = gguf_path.with_suffix(".Modelfile")
+    path = _beside(gguf_path)
     if not path.is_file():
         return set()
     first_line, _, body = path.read_bytes().partition(b"\n")
     return {path} if first_line == _first_line(body) else set()
+
+
+def _beside(gguf_path: Path) -> Path:
+    return gguf_path.with_name(gguf_path.name.removesuffix(".gguf") + ".Modelfile")
 
 
 def _first_line(body: bytes) -> bytes:
