@@ -17,6 +17,7 @@ from helpers import (
     Process,
     metrics,
     run,
+    saved,
     snapshot,
     start_training,
     stories,
@@ -237,6 +238,7 @@ def test_a_running_job_stops_when_its_dataset_is_replaced(dataset, tmp_path):
     other = write_text(tmp_path / "other.txt", stories(400, 5))
     run("prepare.py", "--overwrite", input=other, out_dir=folder, tokenizer=dataset, shard_tokens=5000)
     job.is_refused(".bin", "Restore the dataset")
+    assert saved(tmp_path / "run")["step"] == metrics(tmp_path / "run")[-1]["step"]
 
 
 def test_what_was_read_is_shown_and_recorded_without_escape_sequences(tmp_path):

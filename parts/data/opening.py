@@ -5,7 +5,7 @@ import shlex
 from parts.checkpoint_file import Checkpoint
 from parts.data.batches import Data, DataSettings
 from parts.data.datasets import open_dataset
-from parts.errors import UserError
+from parts.errors import UserError, note
 from parts.processes import World
 
 
@@ -17,6 +17,8 @@ def open_data(cfg: DataSettings, world: World, saved: Checkpoint | None = None) 
         from parts.data.streams import StreamedData
 
         return StreamedData(names, cfg, world, saved)
+    if cfg.text_field:
+        note("warning: --text_field has no effect on a prepared dataset. Give it to prepare.py")
     given = None
     if cfg.tokenizer:
         from parts.data.tokenizer_sources import tokenizer_of_run
