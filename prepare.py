@@ -182,9 +182,8 @@ def _begin(cfg: Settings, readers: list[Reader], tokenizer: Tokenizer | None, wr
         for chunk in _validation_chunks(readers):
             in_val.add(chunk.identity())
             survey.alphabet.update(chunk.text if survey.wants_alphabet else "")
-        tokenizer = _train_tokenizer(
-            cfg, survey, survey.training_sample(hold_out, in_val), readers[0].holds_conversations
-        )
+        sample = survey.training_sample(hold_out, in_val)
+        tokenizer = _train_tokenizer(cfg, survey, sample, readers[0].holds_conversations)
     if readers[0].holds_conversations:
         from parts.tokenizers.chat import reply_end_ids
 
@@ -257,9 +256,7 @@ def _summarise(meta: Meta, out_dir: Path, skipped: Counter[str]) -> None:
     for reason, count in skipped.items():
         print(f"skipped {reason}: {count:,}")
     run_dir = Path("out") / out_dir.resolve().name
-    print(
-        f"ready to train: python train.py --dataset={shlex.quote(str(out_dir))} --out_dir={shlex.quote(str(run_dir))}"
-    )
+    print("ready to train:", shlex.join(["python", "train.py", f"--dataset={out_dir}", f"--out_dir={run_dir}"]))
 
 
 def main() -> None:

@@ -1,6 +1,8 @@
 import json
+import os
 import shutil
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -108,13 +110,16 @@ def test_bad_blends_are_refused(dataset, char_dataset, domains):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files and /proc")
-def test_memory_does_not_grow_with_ten_billion_tokens(dataset, tmp_path):
+def test_ten_billion_tokens_are_neither_read_at_the_start_nor_kept_in_memory(dataset, tmp_path):
     folder = shutil.copytree(dataset, tmp_path / "huge")
     meta = json.loads((folder / "meta.json").read_text())
+    of_zeros = zlib.crc32(bytes(2 * 10**8))
     for number in range(100, 200):
-        meta["shards"].append({"file": f"train_{number:05d}.bin", "split": "train", "domain": "", "tokens": 10**8})
-        with open(folder / meta["shards"][-1]["file"], "wb") as file:
+        name, crc32 = f"train_{number:05d}.bin", of_zeros if number >= 198 else 0  # reading an older one would fail
+        meta["shards"].append({"file": name, "split": "train", "domain": "", "tokens": 10**8, "crc32": crc32})
+        with open(folder / name, "wb") as file:
             file.truncate(2 * 10**8)
+        os.utime(folder / name, (0, 2**31 - 1000 + number))
     (folder / "meta.json").write_text(json.dumps(meta))
 
     def resident_megabytes():
@@ -124,3 +129,6 @@ def test_memory_does_not_grow_with_ten_billion_tokens(dataset, tmp_path):
     for step in range(0, 500_000, 25_000):
         data.micro_batches(step)
     assert data.windows[0] > 10**10 // 256 and resident_megabytes() - before < 30
+    os.utime(folder / "train_00150.bin", (0, 2**31 - 1))  # as if it had been written to
+    with pytest.raises(UserError, match="train_00150.bin is damaged"):
+        opened(folder)

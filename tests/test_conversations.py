@@ -191,6 +191,7 @@ def test_evaluation_scores_each_conversations_replies_alone(chats, tmp_path):
     assert result["loss"] == pytest.approx(np.mean(losses), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_killed_prepare_and_several_workers_give_the_same_files(chats, tmp_path):
     records = [{"prompt": f"{q} {n}", "completion": a} for n in range(12) for q, a in PAIRS]
     settings = {"input": write_jsonl(tmp_path / "a.jsonl", records), "tokenizer": chats, "shard_tokens": 2000}

@@ -128,6 +128,7 @@ def test_dropped_connections_and_server_errors_are_outlasted(fake_hub, tmp_path)
     prepare("down").is_refused("cannot read hf:owner/tales", "same command again")
 
 
+@pytest.mark.slow
 def test_a_prepare_keeps_to_one_commit(fake_hub, dataset, tmp_path):
     def prepare(name, source="hf:owner/tales"):
         settings = {"input": source, "out_dir": tmp_path / name, "tokenizer": dataset, "tokenizer_sample_mb": 0.01}
