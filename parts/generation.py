@@ -215,14 +215,18 @@ class Generator:
         if self._fixed_step and new.size(1) == 1 and cache.length > 0:
             return self._fixed_step(new)
         new = new.to(self.model.embedding.weight.device)
-        drafts = new[:, :0]
         if self._drafter is not None and self._last_hidden is not None:
-            room = cache.capacity - self._tokens.size(1)
-            drafts = self._drafter.draft(self._last_hidden, new[:, -1])[:, :room]  # type: ignore[operator]
-        hidden = self.model.hidden_states(Context(torch.cat([new, drafts], dim=1), cache=cache))
-        hidden = hidden[:, new.size(1) - 1 :]  # after the last known token, and after each draft
+            drafts = self._drafter.draft(self._last_hidden, new[:, -1])  # type: ignore[operator]
+            return self._logits_with_drafts(new, drafts[:, : cache.capacity - self._tokens.size(1)])
+        self._last_hidden = self.model.hidden_states(Context(new, cache=cache))[:, -1]
+        return self.model.to_logits(self._last_hidden[:, None])[:, 0]
+
+    def _logits_with_drafts(self, new: Tensor, drafts: Tensor) -> Tensor:
+        """One pass gives the logits after the new tokens, and those after each draft in case it is accepted."""
+        hidden = self.model.hidden_states(Context(torch.cat([new, drafts], dim=1), cache=self._cache))
+        hidden = hidden[:, new.size(1) - 1 :]
         logits = self.model.to_logits(hidden)
-        cache.length -= drafts.size(1)  # each comes back as it is accepted
+        self._cache.length -= drafts.size(1)  # each comes back as it is accepted
         self.drafted += drafts.size(1)
         self._last_hidden = hidden[:, 0]
         self._drafts = [_Draft(token, hidden[:, i], logits[:, i]) for i, token in enumerate(drafts.cpu().T, 1)]

@@ -75,7 +75,7 @@ class Sampler:
             self.frequency = (self.frequency * settings.penalty_decay).scatter_add_(
                 1, chosen, probs.new_ones(chosen.shape)
             )
-        chosen = chosen.where(logits.gather(1, chosen).isfinite(), -1).cpu()  # the one wait for the device
+        chosen = chosen.where(logits.gather(1, chosen).abs() < torch.inf, -1).cpu()  # the one wait for the device
         if [-1] in chosen.tolist():
             raise UserError("the model's logits are not finite. Its training diverged, or it needs --dtype=float32.")
         return chosen
