@@ -112,7 +112,8 @@ def _curve(points: np.ndarray) -> Curve:
     count = len(y)
     # A centred mean that narrows toward the ends, so that it neither lags nor bends them.
     centres = np.linspace(0, count - 1, min(count, _MOST_POINTS)).round().astype(int)
-    reach = np.minimum(count // 60, np.minimum(centres // 3, count - 1 - centres))
+    room_after = np.maximum(count - 1 - centres, count // 1000)  # a long log's end is still a mean, of what is there
+    reach = np.minimum(count // 60, np.minimum(centres // 3, room_after))
     means = [y[centre - side : centre + side + 1].mean() for centre, side in zip(centres, reach, strict=True)]
     # Keeping every nth point would lose the spikes.
     kept, stretch = {0, count - 1}, math.ceil(2 * count / _MOST_POINTS)

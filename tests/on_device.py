@@ -17,11 +17,11 @@ import helpers
 import pytest
 import torch
 from helpers import assert_close_runs, column, randomised, run, saved, torchrun, train
-from test_variants import CASES
+from test_variants import CASES, NAMES
 
 from model import IGNORE, Cache
 from parts import devices
-from parts.assembly import build_model
+from parts.assembly import all_variants, build_model
 
 DEVICE = os.environ.get("WRENLM_DEVICE", "cpu")
 PROCESSES = torch.cuda.device_count() if DEVICE == "cuda" else 2
@@ -38,7 +38,7 @@ SHAPES = {
     "window": {"window": 40, "n_kv_head": 1, "activation_checkpointing": True},
 }
 VARIANTS = {case["variants"] + "+" * (len(case) > 1): case for case in CASES}
-STACKS = [name for name in VARIANTS if "," in name]  # between them they hold every variant
+STACKS = [name for name in VARIANTS if "," in name]  # between them they hold every variant that trains from scratch
 
 needs_collectives = pytest.mark.skipif(DEVICE == "mps", reason="several processes need CUDA or the CPU")
 
@@ -173,7 +173,7 @@ class TestCompiling:
 class TestCompilingVariants:
     @pytest.mark.parametrize("name", STACKS)
     def test_together(self, name):
-        assert_gradients_match(VARIANTS[name] | {"n_layer": 1}, fast_dtype(), length=80, wrap=compiled)
+        assert_gradients_match(VARIANTS[name], fast_dtype(), length=80, wrap=compiled)
 
 
 class TestLogitsAndGradients:
@@ -202,6 +202,12 @@ class TestVariants:
     @pytest.mark.parametrize("name", VARIANTS)
     def test_in_the_fastest_precision(self, name):
         assert_gradients_match(VARIANTS[name], fast_dtype(), length=80)
+
+    @pytest.mark.parametrize("name", sorted(set(all_variants()) - set(NAMES)))
+    def test_added_to_a_trained_model(self, dataset, reference, tmp_path, name):
+        settings = {"init_from": reference(), "variants": name}
+        train(dataset, tmp_path, device=DEVICE, **settings)
+        assert_close_runs(tmp_path, reference(**settings))
 
     def test_an_expert_without_tokens_gets_no_gradient(self):
         model = small_model({"variants": "moe", "n_layer": 1, "moe_experts": 12, "moe_top_k": 2})
