@@ -163,8 +163,9 @@ def _update(
     sums = world.sum_each(parts | {"grad_norm": norm / world.size})
     sums["finite"] = (sums["loss"] + sums["grad_norm"]).isfinite().float()  # the same in every process
     read = devices.read_later(sums)
-    if cfg.optimizer in ("adamw", "muon") and not cfg.optimizer_args:
-        optimizer.found_inf = 1 - sums["finite"]  # type: ignore[attr-defined]  # they skip without asking the host
+    # These two can skip a step without asking the host; but not on MPS, where some versions of torch would take it.
+    if cfg.optimizer in ("adamw", "muon") and not cfg.optimizer_args and world.device.type != "mps":
+        optimizer.found_inf = 1 - sums["finite"]  # type: ignore[attr-defined]
         optimizer.step()
     elif read()["finite"]:
         optimizer.step()

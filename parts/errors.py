@@ -48,8 +48,8 @@ def _explain(error: Exception) -> str | None:
     if isinstance(error, MemoryError) or any(s in str(error) for s in ("out of memory", "can't allocate memory")):
         return (
             "out of memory. In training, lower --batch_size and raise --gradient_accumulation_steps by the same "
-            "factor (the result stays the same), or try --activation_checkpointing or a smaller --block_size. "
-            "Elsewhere, lower --batch_size or --num_samples."
+            "factor (the result stays the same), with --merge_passes=False; or try --activation_checkpointing or a "
+            "smaller --block_size. Elsewhere, lower --batch_size or --num_samples."
         )
     return None
 

@@ -143,6 +143,12 @@ def test_max_minutes_belongs_to_one_invocation(dataset, tmp_path):
     assert saved(tmp_path)["step"] == 12
 
 
+def test_max_minutes_does_not_restart_with_torchruns_workers(dataset, tmp_path):
+    (tmp_path / "wrenlm_clock").write_text(f"{time.monotonic() - 3600}\n")  # left by the first attempt, an hour ago
+    env = {"TORCHELASTIC_ERROR_FILE": str(tmp_path / "attempt_1" / "0" / "error.json")}
+    assert "stopped at step 1," in train(dataset, tmp_path / "run", max_minutes=59, env=env).out
+
+
 def test_a_full_disk_leaves_the_earlier_checkpoint_whole(dataset, tmp_path):
     out_dir = tmp_path / "run"
     train(dataset, out_dir, stop_after=4)

@@ -38,12 +38,14 @@ class Settings(ModelConfig):
 class _AllExperts:
     """Runs MLP's own methods on rows that are sorted by expert, with each linear layer as one grouped matmul."""
 
-    def __init__(self, experts: nn.ModuleList, ends: Tensor) -> None:
-        self.experts, self.ends = experts, ends  # where each expert's rows end
+    def __init__(self, experts: nn.ModuleList, counts: Tensor) -> None:
+        self.experts, self.counts = experts, counts  # of each expert's rows
 
     def _multiply(self, name: str, x: Tensor) -> Tensor:
         weights = torch.stack([getattr(expert, name).weight for expert in self.experts]).bfloat16()
-        return F.grouped_mm(x.bfloat16().contiguous(), weights.mT, offs=self.ends)
+        # On some cards the kernel leaves the gradient of an expert without rows unwritten.
+        weights = torch.where(self.counts[:, None, None] > 0, weights, weights.detach())
+        return F.grouped_mm(x.bfloat16().contiguous(), weights.mT, offs=self.counts.cumsum(0).int())
 
     def gate_up(self, x: Tensor) -> Tensor:
         return self._multiply("gate_up", x)
@@ -93,7 +95,7 @@ class Experts(nn.Module):
         counts = (chosen.flatten()[:, None] == torch.arange(len(self.experts), device=x.device)).sum(0)
         rows = x[:, :, None].expand(*chosen.shape, -1).flatten(0, 2).index_select(0, order)
         if self.groups and _can_group(self.experts[0], x):
-            outputs = _AllExperts(self.experts, counts.cumsum(0).int()).forward(rows, ctx)  # type: ignore[misc]
+            outputs = _AllExperts(self.experts, counts).forward(rows, ctx)  # type: ignore[misc]
         else:
             outputs = self._run_in_turn(rows, counts, ctx)
         return outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape)

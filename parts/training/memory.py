@@ -80,7 +80,8 @@ def fit(settings: Values, data: Data, dtype: torch.dtype, dry_run: bool) -> None
     state = state_bytes(sizes, settings["optimizer"], (settings["fsdp_group"] or world.size) if settings["fsdp"] else 1)
     rows = math.ceil(data.rows_per_step / world.size)
     if world.device.type == "cuda" and settings["merge_passes"]:
-        data.rows_per_pass = min(world.gather(rows_per_pass(settings, rows, dtype, available - state)))
+        spare = torch.cuda.mem_get_info(world.device)[0] - state  # other programs may hold part of the card
+        data.rows_per_pass = min(world.gather(rows_per_pass(settings, rows, dtype, spare)))
     if data.rows_per_pass != settings["batch_size"]:
         note(
             f"passes of {data.rows_per_pass} rows fit, and give the same update; --merge_passes=False keeps batch_size"

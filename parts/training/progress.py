@@ -6,10 +6,26 @@ import signal
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import FrameType
 from typing import Protocol
 
-LAUNCHED = time.monotonic()
+_IMPORTED = time.monotonic()
+
+
+def launch_file(name: str) -> Path | None:
+    """A file in torchrun's own folder, which lasts over its restarts and no longer."""
+    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))  # FOLDER/attempt_0/RANK/error.json
+    return error_file.parents[2] / f"wrenlm_{name}" if error_file.name == "error.json" else None
+
+
+def _launch_time() -> float:
+    """When the command began, on the monotonic clock. A restart by torchrun is still the same command."""
+    if not (file := launch_file("clock")):
+        return _IMPORTED
+    with open(file, "a") as times:
+        times.write(f"{_IMPORTED}\n")
+    return float(file.read_text().split()[0])
 
 
 class Schedule(Protocol):
@@ -61,7 +77,7 @@ class StopRequest:
     """True once a signal, the clock or failing data asks this process to save and leave."""
 
     def __init__(self, max_minutes: float) -> None:
-        self.deadline = LAUNCHED + 60 * (max_minutes or math.inf)
+        self.deadline = _launch_time() + 60 * max_minutes if max_minutes else math.inf
         self.signals: set[int] = set()
         self.error: Exception | None = None
         self.launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None

@@ -14,7 +14,7 @@ from parts.checkpoint_file import Checkpoint
 from parts.data.batches import Data
 from parts.errors import UserError
 from parts.training.folder import RunFolder
-from parts.training.progress import Progress
+from parts.training.progress import Progress, launch_file
 
 
 class Request(Protocol):
@@ -127,19 +127,13 @@ def take_folder(start: Start, folder: RunFolder, settings: Values) -> None:
 
             go_back(start.resumed, folder.path)
         folder.begin(start.resumed["step"] if start.resumed else None, settings)
-        if marker := _launch_marker():
+        if marker := launch_file("began"):
             marker.touch()
 
     folder.world.on_main(take)
 
 
-def _launch_marker() -> Path | None:
-    """A file in torchrun's own folder, which lasts over its restarts and no longer."""
-    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))  # FOLDER/attempt_0/RANK/error.json
-    return error_file.parents[2] / "wrenlm_began" if error_file.name == "error.json" else None
-
-
 def _is_restart() -> bool:
     """Whether torchrun or SLURM, not a person, started this again. torchrun does not count another node's failure."""
     counted = any(os.environ.get(f"{name}_RESTART_COUNT", "0") not in ("", "0") for name in ("TORCHELASTIC", "SLURM"))
-    return counted or ((marker := _launch_marker()) is not None and marker.exists())
+    return counted or ((marker := launch_file("began")) is not None and marker.exists())
