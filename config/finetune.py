@@ -1,5 +1,6 @@
 # Fine-tune SmolLM2-135M on your text; it needs: pip install safetensors tokenizers. First:
 #   python prepare.py --input=YOUR_TEXT --tokenizer=HuggingFaceTB/SmolLM2-135M --out_dir=data/finetune
+# With --variants=lora --learning_rate=1e-3 it takes under half the memory.
 init_from = "HuggingFaceTB/SmolLM2-135M"
 dataset = "finetune"
 out_dir = "out/finetune"
