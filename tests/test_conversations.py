@@ -49,6 +49,12 @@ LAYOUTS = {
     "completion": lambda q, a: {"prompt": q, "completion": a},
     "two lists": lambda q, a: {"prompt": messages(q), "completion": messages(q, a)[1:]},
     "answers": lambda q, a: {"Question": q, "Answer": a},
+    "worked": lambda q, a: {"problem": q, "solution": a, "answer": "7"},
+    "prompt twice": lambda q, a: {"prompt": q, "question": q, "response": a},
+    "senders": lambda q, a: {"chat": [{"Sender": "human", "Message": q}, {"Sender": "ai", "Message": a}]},
+    "parts": lambda q, a: {"contents": [{"role": r, "parts": [{"text": t}]} for r, t in (("user", q), ("model", a))]},
+    "reply apart": lambda q, a: {"messages": messages(q), "response": a},
+    "reply twice": lambda q, a: {"messages": messages(q, a), "response": a},
 }
 
 
@@ -73,9 +79,33 @@ def test_system_history_and_input_are_kept(tmp_path):
     assert turns_of(tmp_path / "a.jsonl", text_field="instruction,output") == [()]  # plain text, since it was asked for
 
 
+def test_no_part_of_an_exchange_is_dropped(tmp_path):
+    record = {"history": messages("Hi", "Hello"), "instruction": "Pick.", "question": "Which?", "choices": ["A", "B"]}
+    turns = (("user", "Hi"), ("assistant", "Hello"), ("user", "Pick.\n\nWhich?\n\nA\nB"), ("assistant", "B"))
+    assert turns_of(write_jsonl(tmp_path / "a.jsonl", [record | {"answer": "B"}])) == [turns]
+    usual = {"instruction": "Add.", "output": "3"}
+    path = write_jsonl(tmp_path / "late.jsonl", [usual] * 300 + [usual | {"system": "Count.", "input": "1 2"}])
+    assert turns_of(path)[-1] == (("system", "Count."), ("user", "Add.\n\n1 2"), ("assistant", "3"))
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"conversations": ["Why so?", "It is so."]},
+        {"conversation": [{"human": "Why?", "assistant": "It has always been so."}]},
+        {"instruction": "Why?", "instances": [{"output": "It has always been so."}]},
+        {"prompt": "Why?", "chosen": "It has always been so.", "rejected": "No."},
+    ],
+)
+def test_an_unknown_layout_is_not_mined_for_plain_text(tmp_path, record):
+    with pytest.raises(UserError, match="seems to hold conversations.*--text_field"):
+        turns_of(write_jsonl(tmp_path / "a.jsonl", [record]))
+
+
 @pytest.mark.parametrize(
     ("turns", "fault"),
     [
+        ([*messages("Hi"), {"role": "assistant", "content": "Go away.", "weight": 0}], "turn 2 has a weight of 0"),
         (messages("Hi"), "no reply"),
         (messages("Hi", " "), "turn 2 is an empty reply"),
         (messages("Hi", None), "turn 2 has no content"),

@@ -206,6 +206,11 @@ LAYOUTS = {
     "columns.json": json.dumps(FRAME.to_dict("list")),
     "pandas named index.json": FRAME.set_index(FRAME["id"].map("row{}".format)).to_json(),
     **{f"pandas {how}.json": FRAME.to_json(orient=how) for how in ("columns", "index", "split", "table", "records")},
+    "batches.json": json.dumps([TITLED[:12], TITLED[12:]]),
+    "strings.jsonlines": lines(TALES),
+    "speakers.csv": "speaker,text\n" + rows("user,{text}"),
+    "entities.jsonl": lines(each(lambda text, n: {"text": text, "spans": [{"type": "model", "text": "T"}]})),
+    "solutions.jsonl": lines(each(lambda text, n: {"problem": f"p{n:03}", "solution": text})),
     "pretty.json": "".join(json.dumps(record, indent=1) for record in TITLED),
     "no extension": json.dumps(TITLED, indent=1),
     "title.csv": "My tales,\nid,text\n" + rows("{n},{text}"),
@@ -290,6 +295,13 @@ def test_what_could_be_misread_is_read_rightly_or_asked_about(tmp_path, name, da
             read(tmp_path / name, skip_bad=skip_bad)
     if expected:
         assert read(tmp_path / name, **options)[0] == expected
+
+
+def test_text_that_was_split_into_words_is_read_only_when_named(tmp_path):
+    (tmp_path / "a.jsonl").write_text(lines(each(lambda text, n: {"id": n, "tokens": text.split()})))
+    with pytest.raises(UserError, match="single words.*--text_field=tokens"):
+        read(tmp_path / "a.jsonl")
+    assert read(tmp_path / "a.jsonl", text_field="tokens")[0] == [text.replace(" ", "\n") for text in TALES]
 
 
 def test_a_wrapped_list_may_be_longer_than_a_record(tmp_path, monkeypatch):

@@ -95,7 +95,7 @@ class Fields:
 
     def require(self, name: str) -> None:
         if not any(f"{plain(path)}.".startswith(f"{plain(name)}.") for path in self.strings):
-            raise UserError(f"{self.source} has no field {name}. {self._listing()}")
+            raise UserError(f"{self.source} has no field {name}. {self.listing()}")
 
     def named_text(self) -> str | None:
         """A field called text, or the like, unless it holds labels or titles and another field holds prose."""
@@ -120,8 +120,18 @@ class Fields:
             return best
         raise UserError(
             f"cannot tell which field of {self.source} is the text. "
-            f"Name it with --text_field, or name several to join, with commas between. {self._listing()}"
+            f"Name it with --text_field, or name several to join, with commas between. {self.listing()}"
         )
+
+    def refuse_split_words(self, path: str, records: list[Record]) -> None:
+        """Text that was split for tagging would be read a word a line, and its spacing cannot be restored."""
+        words = list(self.strings[path])
+        are_words = all(len(word.split()) <= 1 for word in words) and 2 * sum(map(str.isascii, words)) > len(words)
+        if are_words and any(len(list(_leaves(value_at(record, path)))) > 5 for record in records):
+            raise UserError(
+                f"the field {path} of {self.source} holds lists of single words. "
+                f"Join them into text, or read them a word a line with --text_field={path}"
+            )
 
     def mention_others(self, chosen: list[str]) -> None:
         """Name any field that is left out although it holds much of the text."""
@@ -130,7 +140,7 @@ class Fields:
             if not is_chosen and weight > max(100, (1 - BULK) * sum(self.weights.values())):
                 note_once(f"the field {path} also holds much text, and is not read. --text_field can name it")
 
-    def _listing(self) -> str:
+    def listing(self) -> str:
         total = sum(self.weights.values()) or 1
         candidates = sorted(filter(self.sizes.get, self.strings), key=lambda path: -self.weights[path])
         parts = [f"Its fields are {', '.join(path[:60] for path in list(self.strings)[:40])}"]

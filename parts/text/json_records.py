@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from parts.errors import UserError
 from parts.text.conversations import turn_list
@@ -36,7 +36,10 @@ def json_values(file: InputFile, asked: list[str]) -> Records:
             line, count = scanner.line, count + 1
             if start == "[":
                 for _ in scanner.entries("]"):
-                    yield f"line {scanner.line}", scanner.value()
+                    position, item = f"line {scanner.line}", scanner.value()
+                    is_batch = isinstance(item, list) and _holds_records(item) and not turn_list(item)
+                    for record in cast(list, item) if is_batch else [item]:
+                        yield position, record
                 continue
             scanner.held, scanner.streamed = 0, ""
             value = yield from _stream_long_list(scanner, asked, "")

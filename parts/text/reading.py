@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, TypedDict, TypeVar
 
 from parts.errors import UserError, note
-from parts.text.conversations import conversation_fields, read_turns, turn_list
+from parts.text.conversations import conversation_fields, read_turns, refuse_unknown_layout, turn_list
 from parts.text.documents import SEPARATOR, Bookmark, Chunk, Turn, cut_document, excerpt, split_documents
 from parts.text.fields import BrokenRecord, Fields, Record, as_text, note_once, value_at
 from parts.text.files import UNDECODABLE, InputFile, find_files, format_by_name, hash_files, standard_library
@@ -215,6 +215,9 @@ class Reader:
             fields.require(name)
         conversation = conversation_fields(records, fields, asked)
         chosen = conversation or asked or [fields.text_field()]
+        if not asked and not conversation:
+            refuse_unknown_layout(chosen[0], records, fields)
+            fields.refuse_split_words(chosen[0], records)
         if not asked:
             fields.mention_others(chosen)
         return chosen, bool(conversation)
