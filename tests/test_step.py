@@ -1,5 +1,6 @@
 """The step: its waits for the device, its graphs, its memory, and fp16's scale."""
 
+import contextlib
 import copy
 import json
 
@@ -16,6 +17,7 @@ from parts.assembly import build_model
 from parts.training import memory
 from parts.training.chunks import ScoreInChunks
 from parts.training.compiling import pad_vocabulary
+from parts.training.cpu_kernels import FasterOnCpu
 from train import Settings
 
 # Notes, in order, each value that is read from a tensor, and each step of an optimizer.
@@ -194,3 +196,17 @@ def test_a_card_without_kernels_and_an_unseen_card_get_a_message(tmp_path, monke
     monkeypatch.setattr(torch, "ones", no_kernel)
     with pytest.raises(devices.UserError, match="no kernels for the Tesla V100"):
         devices.choose_device("cuda")
+
+
+@pytest.mark.parametrize("spread", [1, 300])
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1}, {"weight": torch.rand(50)}, {"reduction": "sum"}])
+def test_the_cpus_kernels_give_torchs_results(spread, options):
+    torch.manual_seed(0)
+    logits, targets = (spread * torch.randn(40, 50)).round().requires_grad_(), torch.randint(50, (40,))
+    targets[::3], results = IGNORE, []
+    for mode in (FasterOnCpu(), contextlib.nullcontext()):
+        with mode:
+            loss, guesses = F.cross_entropy(logits, targets, **{"reduction": "none"} | options), logits.argmax(-1)
+        results.append((loss, guesses, torch.autograd.grad(loss.square().mean() / spread**2, logits)))
+        assert ("CrossEntropy" in loss.grad_fn.name()) == (isinstance(mode, FasterOnCpu) and not options)
+    torch.testing.assert_close(*results)

@@ -1,11 +1,14 @@
 """Scoring a few rows at a time, so that the (B * T, V) logits never exist whole. model.score does the arithmetic."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
 from model import IGNORE, Output, Transformer
 from parts.errors import note
+from parts.training.cpu_kernels import FasterOnCpu
 
 
 class _KnownGradients(torch.autograd.Function):
@@ -49,7 +52,9 @@ class ScoreInChunks:
         parts, hidden_gradients, weight_gradients = [], [], dict[Tensor, Tensor]()
         for states, wanted in zip(hidden.flatten(0, 1).split(rows), targets.flatten().split(rows), strict=True):
             states = states.detach().requires_grad_(training)
-            output, share = self.model.score(states[None], wanted[None]), (wanted != IGNORE).sum() / total
+            with FasterOnCpu() if hidden.is_cpu else nullcontext():
+                output = self.model.score(states[None], wanted[None])
+            share = (wanted != IGNORE).sum() / total
             parts.append(share * torch.stack([*output[:3], *output.terms.values()]).detach())
             if training:  # fp16's scale applies here too, or small gradients would vanish and large ones go unnoticed
                 gradients = torch.autograd.grad(output.objective * share * scale, [states, *weights], allow_unused=True)
