@@ -94,7 +94,7 @@ class Settings(ModelConfig):  # the model's own settings, and what Shape and Fre
     merge_passes: Free[bool] = True  # on a GPU, make one pass of several where they fit and the update is the same
     fsdp: Free[bool] = False  # shard weights, gradients and optimizer state over the processes
     fsdp_group: Free[Count] = 0  # processes that share one copy, such as a machine's 8; 0 is all
-    timeout_minutes: Free[Amount] = 30.0  # how long processes wait for one that hangs
+    timeout_minutes: Once[Amount] = 30.0  # how long processes wait for one that hangs
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -163,8 +163,8 @@ def _update(
     sums = world.sum_each(parts | {"grad_norm": norm / world.size})
     sums["finite"] = (sums["loss"] + sums["grad_norm"]).isfinite().float()  # the same in every process
     read = devices.read_later(sums)
-    # These two can skip a step without asking the host; but not on MPS, where some versions of torch would take it.
-    if cfg.optimizer in ("adamw", "muon") and not cfg.optimizer_args and world.device.type != "mps":
+    # These can skip a step without asking the host; but not on MPS, where some versions of torch would take it.
+    if type(optimizer).__name__ in ("AdamW", "Muon") and optimizer.defaults.get("fused") and world.device.type != "mps":
         optimizer.found_inf = 1 - sums["finite"]  # type: ignore[attr-defined]
         optimizer.step()
     elif read()["finite"]:

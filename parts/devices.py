@@ -29,7 +29,7 @@ def choose_device(name: str) -> torch.device:
     if kind not in ("cpu", "cuda", "mps") or not (index or "0").isdigit():
         raise UserError(f"device must be auto, cpu, mps, cuda or cuda:N, not {name!r}.")
     if kind == "cpu":
-        _reuse_freed_memory()
+        keep_freed_memory(True)
         return torch.device("cpu")
     device = torch.device(kind, int(index or 0) + int(os.environ.get("LOCAL_RANK", 0)))
     if device.index >= (count := getattr(torch, kind).device_count()):
@@ -60,11 +60,11 @@ def _check_kernels(device: torch.device) -> None:
         ) from None
 
 
-def _reuse_freed_memory() -> None:
-    """glibc hands large freed blocks back to the system, and every step would then fault them in again."""
+def keep_freed_memory(keep: bool) -> None:
+    """Whether glibc keeps large freed blocks. If it does not, each step faults them in again, but none lies idle."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(-4, 0)  # M_MMAP_MAX
-        mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
+        mallopt(-4, 0 if keep else 65536)  # M_MMAP_MAX
+        mallopt(-1, 2**30 if keep else 2**17)  # M_TRIM_THRESHOLD
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:

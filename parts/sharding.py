@@ -26,6 +26,7 @@ from configurator import Values
 from model import Transformer
 from parts.assembly import build_model
 from parts.checkpoint_file import Checkpoint, checksum, read_checkpoint
+from parts.devices import keep_freed_memory
 from parts.errors import UserError
 from parts.processes import World
 
@@ -46,6 +47,7 @@ _METADATA_CLASSES = {
 def build_sharded_model(settings: Values, origin: Checkpoint | None, added: list[str], world: World) -> Transformer:
     """Rank 0 builds the whole model on the CPU, just as a plain run would, and deals out its weights."""
     mesh = _mesh(settings, world)
+    keep_freed_memory(False)  # on a CPU, gathering and freeing each block in turn would riddle the heap with holes
     with torch.device("meta"):
         model = build_model(settings)
     for block in model.blocks:

@@ -155,3 +155,9 @@ def test_the_run_records_its_commit_its_changes_and_its_packages(dataset, tmp_pa
     assert about["commit"] == subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
     assert about["torch"] == torch.__version__ and "+# not committed" in (record / "changes.diff").read_text()
     assert (record / "variants" / "hrm.py").read_text() == (fork / "variants" / "hrm.py").read_text()
+
+
+def test_a_forks_setting_may_have_the_name_of_one_of_nanogpts(dataset, tmp_path):
+    fork = fork_with(tmp_path, [("    qk_norm:", "    bias: bool = False  # as in GPT-2\n    qk_norm:")])
+    train(dataset, tmp_path / "run", root=fork, bias=True, max_iters=1)
+    assert saved(tmp_path / "run")["settings"]["bias"] is True

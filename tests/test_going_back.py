@@ -79,7 +79,8 @@ def test_overwrite_keeps_the_old_run_until_the_new_one_has_saved(dataset, copy, 
     for name in ("snapshot_resnet.pt", "recent_ideas.pt", "mine.pt.tmp", "snapshot_00000001.pt"):
         torch.save({"weights": torch.ones(1)}, copy / name)
     mine = {name: (copy / name).read_bytes() for name in ("snapshot_resnet.pt", "recent_ideas.pt", "mine.pt.tmp")}
-    before = {name: part for name, part in snapshot(copy).items() if name != "snapshot_00000001.pt"}
+    (notes := copy / "code" / "20241225").mkdir()
+    before = {name: part for name, part in snapshot(copy).items() if name not in ("snapshot_00000001.pt", "finished")}
     start_training(dataset, copy, "--overwrite", learning_rate=1e30, max_skipped=2).is_refused("diverged")
     killed = start_training(dataset, copy, "--overwrite", sabotage(tmp_path, "step == 2 and time.sleep(99)"), n_layer=1)
     wait_until(lambda: "step 2/" in killed.out)
@@ -90,7 +91,21 @@ def test_overwrite_keeps_the_old_run_until_the_new_one_has_saved(dataset, copy, 
     assert column(copy, "step") == list(range(1, 7)) and not list(copy.glob("snapshot_0*"))
     assert saved(copy, "best.pt")["settings"]["n_layer"] == 1 and "n_layer = 1" in (copy / "config.py").read_text()
     assert {name: (copy / name).read_bytes() for name in mine} == mine
-    assert (copy / "set_aside" / "1" / "snapshot_00000001.pt").exists()
+    assert (copy / "set_aside" / "1" / "snapshot_00000001.pt").exists() and notes.exists()
+
+
+def test_stopping_a_mistaken_overwrite_keeps_the_old_run(dataset, whole, copy, tmp_path):
+    train(dataset, copy, "--overwrite", sabotage(tmp_path, "step == 1 and training and os.kill(os.getpid(), 15)"))
+    assert saved(copy)["step"] == 2
+    assert_same_run(whole, copy / "set_aside" / "1")
+
+
+def test_a_stranger_of_the_same_step_is_not_taken_for_the_best_and_replaces_nothing(whole, copy):
+    torch.save(saved(copy) | {"model": saved(copy, "snapshot_00000004.pt")["model"]}, copy / "another.pt")
+    run("train.py", resume_from=copy / "best.pt")
+    assert_same_run(whole, copy)
+    run("train.py", resume_from=copy / "another.pt")
+    assert_same_run(whole, copy / "set_aside" / "2")
 
 
 @pytest.mark.parametrize("moves", [1, 3])

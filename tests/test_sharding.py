@@ -67,8 +67,9 @@ UNEVEN = {"batch_size": 1, "gradient_accumulation_steps": 5, "max_iters": 4}
 )
 def test_uneven_passes_with_other_optimizers_and_variants(domains, tmp_path, ranks, settings):
     train(domains, tmp_path / "plain", **UNEVEN | settings | {"compile": False})
-    for stop in (2, 0):
-        process = train(domains, tmp_path / "sharded", **UNEVEN | settings, ranks=ranks, fsdp=True, stop_after=stop)
+    train(domains, tmp_path / "sharded", **UNEVEN | settings, ranks=ranks, fsdp=True, stop_after=2)
+    process = train(domains, tmp_path / "sharded", "--resume", **UNEVEN | settings, ranks=ranks)
+    assert "shards" in saved(tmp_path / "sharded")
     assert "WARNING" not in process.err
     assert_close_runs(tmp_path / "plain", tmp_path / "sharded")
 

@@ -7,7 +7,7 @@ import transformers
 from helpers import Process, assert_close_runs, column, randomised, run, saved, start_training, train
 from torch.utils.flop_counter import FlopCounterMode
 
-from model import Cache, Context
+from model import MLP, Cache, Context
 from parts.assembly import build_model
 from parts.checkpoint import load_model
 from parts.generation import Generator
@@ -68,15 +68,15 @@ def test_moe_equals_the_dense_sum_but_runs_each_token_twice_only():
     assert sum(rows) == 2 * 140 and [ctx.terms[f"moe_load/{i}"][1][0] * 280 for i in range(6)] == pytest.approx(rows)
 
 
-def test_grouped_matmuls_equal_the_experts_in_turn():
-    moe, results, calls = small("moe", moe_experts=40).blocks[0].mlp.train(), [], []
-    moe.experts[0].register_forward_hook(lambda *_: calls.append(moe.groups))
-    for moe.groups in (True, False):
-        with torch.autocast("cpu", torch.bfloat16):
+def test_grouped_matmuls_equal_the_experts_in_turn_and_step_aside_for_an_edited_expert():
+    moe, results = small("moe", moe_experts=40).blocks[0].mlp.train(), []
+    for grouped in (True, False):
+        with torch.autocast("cpu", torch.bfloat16), torch.profiler.profile() as profile:
             y = moe(STATES[:, :8], Context(TOKENS[:, :8]))  # so few tokens leave some experts idle
+        assert any("grouped_mm" in event.name for event in profile.events()) == grouped
         results.append([y, *torch.autograd.grad(y.square().mean(), list(moe.parameters()))])
+        moe.experts[7].__class__ = type("Edited", (MLP,), {})
     torch.testing.assert_close(*results, atol=1e-3, rtol=0.02)
-    assert calls == [False]
 
 
 def test_idle_experts_hang_no_rank_and_settings_need_their_variant(dataset, tmp_path):

@@ -53,15 +53,31 @@ class _AllExperts:
     def out(self, x: Tensor) -> Tensor:
         return self._multiply("out", x)
 
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.experts[0], name)
+
     units, forward = MLP.units, MLP.forward
 
 
-def _can_group(expert: nn.Module, x: Tensor) -> bool:
-    """The kernel takes bf16 rows of whole 16 bytes. An MLP that was edited to hold more runs expert by expert."""
-    device, layers = x.device.type, dict(expert.named_children())
+def _can_group(experts: nn.ModuleList, x: Tensor) -> bool:
+    """The kernel takes bf16 rows of whole 16 bytes, and stands only for an MLP that is two plain linear layers."""
+    device = x.device.type
     in_bf16 = not x.is_meta and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
-    if not in_bf16 or device == "mps" or list(layers) != ["gate_up", "out"] or len(list(expert.parameters())) != 2:
+    return in_bf16 and device != "mps" and all(_is_plain(expert) for expert in experts)
+
+
+def _is_plain(expert: nn.Module) -> bool:
+    layers = dict(expert.named_children())
+    if type(expert) is not MLP or list(layers) != ["gate_up", "out"] or len(list(expert.parameters())) != 2:
         return False
+    for module in (expert, *layers.values()):  # torch has no public way to ask for hooks
+        if (
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or "forward" in module.__dict__
+            or "units" in module.__dict__
+        ):
+            return False
     return all(type(layer) is nn.Linear and layer.in_features % 8 == 0 for layer in layers.values())
 
 
@@ -72,8 +88,6 @@ class Experts(nn.Module):
         self.router = linear(config.n_embd, config.moe_experts, config.init_std)
         self.experts = nn.ModuleList(MLP(config, config.moe_hidden) for _ in range(config.moe_experts))
         self.shared = MLP(config, config.moe_shared * config.moe_hidden) if config.moe_shared else None
-        # Anything else that an edited MLP keeps on `self` would be missing from _AllExperts.
-        self.groups = vars(self.experts[0]).keys() == vars(nn.Module()).keys()
 
     def forward(self, x: Tensor, ctx: Context) -> Tensor:
         top_k = self.config.moe_top_k
@@ -94,7 +108,7 @@ class Experts(nn.Module):
         order = chosen.flatten().argsort(stable=True)
         counts = (chosen.flatten()[:, None] == torch.arange(len(self.experts), device=x.device)).sum(0)
         rows = x[:, :, None].expand(*chosen.shape, -1).flatten(0, 2).index_select(0, order)
-        if self.groups and _can_group(self.experts[0], x):
+        if _can_group(self.experts, x):
             outputs = _AllExperts(self.experts, counts).forward(rows, ctx)  # type: ignore[misc]
         else:
             outputs = self._run_in_turn(rows, counts, ctx)

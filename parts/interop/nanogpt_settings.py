@@ -1,6 +1,7 @@
 """nanoGPT's settings and config files: each does here what it does there, or is told what to write in its place."""
 
 import shlex
+from collections.abc import Collection
 
 from configurator import Values
 from parts.data.datasets import find_dataset
@@ -12,9 +13,9 @@ _TRAIN_GPT2 = {"wandb_project": "owt", "wandb_run_name": "gpt2-124M", "lr_decay_
 _SHAPE = ("n_layer", "n_head", "n_embd", "block_size")
 
 
-def translate(given: Values) -> Values:
+def translate(given: Values, known: Collection[str] = ()) -> Values:
     """`given` in train.py's terms. Whatever would run as something else than meant is refused, in one message."""
-    theirs = {key: given[key] for key in _ONLY_NANOGPTS if key in given}
+    theirs = {key: given[key] for key in _ONLY_NANOGPTS if key in given and key not in known}
     ours = {key: value for key, value in given.items() if key not in theirs}
     is_new_model = given.get("init_from", "scratch") == "scratch" and not (
         given.get("resume") or given.get("resume_from")

@@ -7,13 +7,14 @@ from typing import Annotated, TypeVar
 
 from configurator import Values, build, check, marked, read_arguments
 from model import ModelConfig
-from parts.assembly import all_variants, variant_names, variant_settings, with_variant_settings
+from parts.assembly import all_variants, model_settings, variant_names, variant_settings, with_variant_settings
 from parts.data.batches import Data
 from parts.errors import UserError, note
 from parts.training.start import Start
 
 _T = TypeVar("_T")
 _Settings = TypeVar("_Settings", bound=ModelConfig)
+_NANOGPTS_SETTINGS = {"always_save_checkpoint", "decay_lr", "bias", "eval_only", "backend"}
 Once = Annotated[_T, "once"]  # a setting of one command, which is never stored
 
 
@@ -30,10 +31,11 @@ def read_command(schema: type[_Settings]) -> tuple[Values, _Settings]:
         del given["init_from"]
         given["resume"] = True
     has_nanogpts_names = given.get("wandb_project") == "owt" or given.get("wandb_run_name") == "gpt2-124M"
-    if has_nanogpts_names or given.keys() & {"always_save_checkpoint", "decay_lr", "bias", "eval_only", "backend"}:
+    if has_nanogpts_names or (given.keys() - known) & _NANOGPTS_SETTINGS:
         from parts.interop.nanogpt_settings import translate
 
-        given = translate(given)
+        ours = known | {key for name in all_variants() for key in model_settings(name)}  # a fork may have a `bias`
+        given = translate(given, ours)
     if given.get("resume_from"):
         given = {"out_dir": str(Path(given["resume_from"]).parent)} | given | {"resume": True}
     if given.get("resume") and given.get("overwrite"):

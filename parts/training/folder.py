@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from parts.checkpoint_file import CHECKPOINT_NAME, STAGING, Checkpoint, checkpoints_in
-from parts.errors import UserError
+from parts.errors import UserError, note
 from parts.files import link, lock_folder, replacing
 from parts.processes import World
 from parts.training.provenance import record_code
@@ -48,7 +48,10 @@ class RunFolder(AbstractContextManager):
 
             self._take_lock()
             complete_replacement(self.path)  # if a kill came half way
-        return overwrite and bool(self.checkpoints()) and (not is_restart or (self.path / STAGING).exists())
+        if overwrite and is_restart and self.checkpoints() and not (self.path / STAGING).exists():
+            note(f"warning: this is a restart, so --overwrite is taken as done, and the run in {self.path} goes on")
+            return False
+        return overwrite and bool(self.checkpoints())
 
     def claim(self) -> None:
         """Lock the folder, and make sure that nothing in it which another program wrote would be replaced."""
@@ -69,7 +72,7 @@ class RunFolder(AbstractContextManager):
     def begin(self, step: int | None, settings: Mapping[str, object]) -> None:
         """Make the folder ready to go on from `step`, or with None to hold a new run."""
         self.current.mkdir(exist_ok=True)
-        (self.current / "finished").unlink(missing_ok=True)
+        (self.path / "finished").unlink(missing_ok=True)
         for leftover in self.path.glob("*.pt.tmp"):
             if CHECKPOINT_NAME.fullmatch(leftover.stem):
                 leftover.unlink()

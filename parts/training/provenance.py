@@ -22,7 +22,7 @@ def record_code(folder: Path, step: int, variants: str) -> None:
     about = {"commit": _git("rev-parse", "HEAD").decode().strip() or None, "python": platform.python_version()}
     files = {name: (_ROOT / name).read_bytes() for name in sources}
     files |= {"changes.diff": _git("diff", "HEAD"), "about.json": json.dumps(about | versions, indent=1).encode()}
-    latest = max(folder.glob("[0-9]" * 8), default=folder)
+    latest = max((about.parent for about in folder.glob("*/about.json")), default=folder)
     if not all((latest / name).is_file() and (latest / name).read_bytes() == data for name, data in files.items()):
         for name, data in files.items():
             path = folder / f"{step:08d}" / name

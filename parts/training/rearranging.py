@@ -1,6 +1,7 @@
 """Moving a run's files: replacing a run, going back in one, and branching. What is in the way is set aside."""
 
 import itertools
+import math
 import os
 import re
 import shutil
@@ -22,13 +23,20 @@ def _peek(file: Path) -> Checkpoint | None:
 
 
 def _code_records(folder: Path) -> list[Path]:
-    return [record for record in (folder / "code").glob("*") if re.fullmatch(r"\d{8,}", record.name)]
+    records = [about.parent for about in (folder / "code").glob("*/about.json")]
+    return [record for record in records if re.fullmatch(r"\d{8,}", record.name)]
 
 
-def file_of_step(folder: Path, step: int) -> Path | None:
-    return next(
-        (file for file in sorted(folder.glob("*.pt")) if (saved := _peek(file)) and saved["step"] == step), None
-    )
+def file_of_best(saved: Checkpoint) -> Path | None:
+    """The checkpoint that was the run's best when `saved` was written, if it is still there."""
+    best_step, best_loss = saved["progress"]["best_step"], saved["progress"]["best_loss"]
+    if best_step == saved["step"]:
+        return saved["file"]
+    for file in checkpoints_in(saved["file"].parent):
+        other = _peek(file) if file.name != "latest.pt" else None
+        if other and (other["step"], other["progress"]["best_loss"]) == (best_step, best_loss):
+            return file
+    return None
 
 
 def clear_the_way(folder: Path, has_config: bool) -> bool:
@@ -63,28 +71,41 @@ def _link_shards(file: Path, folder: Path) -> None:
             link(shard, folder / saved["shards"] / shard.name)
 
 
+def _set_aside_with_records(files: list[Path], reason: str) -> None:
+    """With copies of the log, the settings and the code, so that they are a run of their own."""
+    folder = files[0].parent
+    _copy_records(folder, set_aside(files, reason), up_to=math.inf)
+
+
+def _copy_records(folder: Path, target: Path, up_to: float) -> None:
+    for name in ("config.py", "metrics.jsonl"):
+        if (folder / name).is_file():
+            shutil.copyfile(folder / name, target / name)
+    for record in _code_records(folder):
+        if int(record.name) <= up_to:
+            shutil.copytree(record, target / "code" / record.name, dirs_exist_ok=True)
+
+
 def go_back(saved: Checkpoint, folder: Path) -> None:
     """Make `saved`, from this run's folder or another's, the latest checkpoint in `folder`."""
     file, step = saved["file"], saved["step"]
-    best = file_of_step(file.parent, saved["progress"]["best_step"])
+    sources = {"latest.pt": file, "best.pt": file_of_best(saved)}
+
+    def is_in_the_way(other: Path) -> bool:
+        if other.name in sources:
+            source = sources[other.name]
+            return not (source and other.samefile(source))
+        return (_peek(other) or saved)["step"] > step
+
     if file.parent.resolve() != folder.resolve():
         (folder / BRANCH_FILE).write_text(str(file.resolve()), "utf-8")
-        for record in _code_records(file.parent):
-            if int(record.name) <= step:
-                shutil.copytree(record, folder / "code" / record.name, dirs_exist_ok=True)
-        for name in ("config.py", "metrics.jsonl"):
-            if (file.parent / name).is_file():
-                shutil.copyfile(file.parent / name, folder / name)
-    elif later := [each for each in checkpoints_in(folder) if (other := _peek(each)) and other["step"] > step]:
-        place = set_aside(later, f"they are later than step {step}")
-        for name in ("config.py", "metrics.jsonl"):
-            if (folder / name).is_file():
-                shutil.copyfile(folder / name, place / name)
+        _copy_records(file.parent, folder, up_to=step)
+    elif in_the_way := [other for other in checkpoints_in(folder) if is_in_the_way(other)]:
+        _set_aside_with_records(in_the_way, f"the run goes back to {file.name}, at step {step}")
         for record in _code_records(folder):
-            shutil.copytree(record, place / "code" / record.name)
             if int(record.name) > step:
                 shutil.rmtree(record)
-    for source, name in ((best, "best.pt"), (file, "latest.pt")):
+    for name, source in sources.items():
         if source:
             _link_shards(source, folder)
             link(source, folder / name)
@@ -93,10 +114,11 @@ def go_back(saved: Checkpoint, folder: Path) -> None:
 def complete_replacement(folder: Path) -> None:
     """If a replacement has saved, delete the old run and move it in. After a kill, calling this again finishes it."""
     if (folder / STAGING / "latest.pt").exists():
-        for file in filter(_peek, reversed(checkpoints_in(folder))):
-            file.unlink()
-        for name in ("finished", "wandb_id", BRANCH_FILE):
-            (folder / name).unlink(missing_ok=True)
+        old = [file for file in checkpoints_in(folder) if _peek(file)]
+        if old and not (folder / STAGING / "best.pt").exists():  # as after Ctrl-C, on seeing a mistake
+            _set_aside_with_records(old, "the run that replaces them has not been evaluated yet")
+        for file in [*old, *(folder / name for name in ("finished", "wandb_id", BRANCH_FILE))]:
+            file.unlink(missing_ok=True)
         for record in _code_records(folder):
             shutil.rmtree(record)
         os.replace(folder / STAGING, folder / _READY)

@@ -13,7 +13,7 @@ from parts.errors import UserError, note
 from parts.processes import World
 from parts.training.folder import RunFolder
 from parts.training.progress import Progress, Schedule
-from parts.training.rearranging import BRANCH_FILE, file_of_step
+from parts.training.rearranging import BRANCH_FILE, file_of_best
 
 
 class Ending(Schedule, Protocol):
@@ -30,10 +30,6 @@ def read(file: Path, sharded: bool) -> Checkpoint:
         raise UserError(f"{file} holds a model but not the state of a run. Start from it with --init_from.")
     if sharded:
         del saved["optimizer"]
-    elif "shards" in saved:
-        from parts.sharding import gather_tensors
-
-        gather_tensors(saved, ("model", "optimizer"))
     return saved
 
 
@@ -64,6 +60,8 @@ def has_yet_to_go_back(name: str, folder: RunFolder, is_restart: bool) -> bool:
     """False if --resume_from has had its effect, and the command only continues what it began."""
     file, branch = Path(name).expanduser().absolute(), folder.path / BRANCH_FILE
     if file.parent.resolve() == folder.path.resolve():
+        if is_restart:
+            note("warning: this is a restart, so --resume_from is taken as done, and the run goes on from its latest")
         return not is_restart
     if not folder.checkpoints():
         return True
@@ -83,7 +81,7 @@ def stored_progress(saved: Checkpoint, mix: object, goes_back: bool, folder: Run
     progress = Progress(**saved["progress"])
     if saved["data"]["mix"] != mix:
         forget_best(progress, folder, "val_loss now weighs the sources differently")
-    elif goes_back and not folder.world.on_main(lambda: file_of_step(saved["file"].parent, progress.best_step)):
+    elif goes_back and not folder.world.on_main(lambda: file_of_best(saved)):
         forget_best(progress, folder, f"the weights of step {progress.best_step} are no longer stored")
     return progress
 

@@ -57,6 +57,10 @@ def place_model(settings: Values, origin: Checkpoint | None, world: World) -> Tr
         return build_sharded_model(settings, origin, added, world)
     if settings["fsdp"]:
         note("fsdp has no effect on a single process: start several with torchrun")
+    if origin and "shards" in origin:
+        from parts.sharding import gather_tensors
+
+        world.on_main(lambda: gather_tensors(origin, ("model", "optimizer")))
     model = build_model(settings, origin.pop("model", None) if origin else None, added).to(world.device)
     if world.size > 1:
         from parts.training.distributed import copy_from_main
