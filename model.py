@@ -203,6 +203,7 @@ class Attention(nn.Module):
             q, k = self.q_norm(q.float()).type_as(v), self.k_norm(k.float()).type_as(v)
         if self.rotary:
             q, k = self.rotary(q, ctx.positions), self.rotary(k, ctx.positions)
+        v = v.contiguous()  # a view would keep all of qkv's output for the backward pass
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if ctx.cache:
             k, v = ctx.cache.extend(self, "k", k), ctx.cache.extend(self, "v", v)

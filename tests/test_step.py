@@ -94,6 +94,15 @@ def test_chunks_give_what_one_call_gives_and_never_hold_all_the_logits(settings)
     torch.testing.assert_close(gradients(model, 3 * chunked.objective), gradients(model, 3 * plain.objective))
 
 
+def test_chunks_keep_an_edited_head():
+    model, (tokens, targets), scale = small(), batch(), torch.nn.Parameter(torch.tensor(1.5))
+    model.register_parameter("scale", scale)
+    model.to_logits = lambda hidden: model.head(hidden).mul_(0.5).tanh() * scale + hidden @ model.head.weight.T
+    score = ScoreInChunks(model, rows=32)
+    torch.testing.assert_close(*(gradients(model, model(tokens, targets, score=s).objective) for s in (score, None)))
+    assert score.agrees
+
+
 def test_chunks_step_aside_for_a_score_that_is_no_mean_over_tokens(capsys):
     model, (tokens, targets) = small(), batch()
     plain = model.score
@@ -204,7 +213,7 @@ def test_the_cpus_kernels_give_torchs_results(spread, options):
     torch.manual_seed(0)
     logits, targets = (spread * torch.randn(40, 50)).round().requires_grad_(), torch.randint(50, (40,))
     targets[::3], results = IGNORE, []
-    for mode in (FasterOnCpu(), contextlib.nullcontext()):
+    for mode in (FasterOnCpu({}), contextlib.nullcontext()):
         with mode:
             loss, guesses = F.cross_entropy(logits, targets, **{"reduction": "none"} | options), logits.argmax(-1)
         results.append((loss, guesses, torch.autograd.grad(loss.square().mean() / spread**2, logits)))

@@ -188,8 +188,11 @@ class Data:
             lines.append(
                 f"the text is seen {repeats:.0f} times and may be memorised: add text or --dropout, or train less"
             )
-        if (val_tokens := sum(tokens.scored for tokens in self.val)) < 2000:
-            lines.append(f"val_loss rests on {val_tokens:,} tokens and is noisy: prepare with a larger --val_fraction")
+        held_out, windows = sum(t.scored for t in self.val), sum(t.targets for t in self.val) / self.cfg.block_size
+        scored = round(held_out * min(1, (self.cfg.eval_iters * self.cfg.batch_size or windows) / windows))
+        if scored < 2000:
+            way_out = "raise --eval_iters" if scored < held_out else "prepare with a larger --val_fraction"
+            lines.append(f"val_loss rests on about {scored:,} tokens and is noisy: {way_out}")
         return lines
 
     def state(self, step: int) -> dict[str, object]:

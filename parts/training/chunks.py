@@ -52,7 +52,7 @@ class ScoreInChunks:
         parts, hidden_gradients, weight_gradients = [], [], dict[Tensor, Tensor]()
         for states, wanted in zip(hidden.flatten(0, 1).split(rows), targets.flatten().split(rows), strict=True):
             states = states.detach().requires_grad_(training)
-            with FasterOnCpu() if hidden.is_cpu else nullcontext():
+            with FasterOnCpu(weight_gradients) if hidden.is_cpu else nullcontext():
                 output = self.model.score(states[None], wanted[None])
             share = (wanted != IGNORE).sum() / total
             parts.append(share * torch.stack([*output[:3], *output.terms.values()]).detach())

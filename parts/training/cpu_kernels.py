@@ -1,4 +1,4 @@
-"""Faster forms of two of torch's operations on a CPU, where they are a tenth of a small model's step."""
+"""Leaner forms of three of torch's operations, for chunks on a CPU. They save about a tenth of time and memory."""
 
 from collections.abc import Callable
 
@@ -29,8 +29,28 @@ class _CrossEntropy(torch.autograd.Function):
         return gradient.mul_((upstream * ctx.counts)[:, None]), None
 
 
+class _Linear(torch.autograd.Function):
+    """Adds the weight's gradient to `total`, where torch would allocate one as large as the head for each chunk."""
+
+    @staticmethod
+    def forward(ctx, x: Tensor, weight: Tensor, total: Tensor) -> Tensor:  # type: ignore[no-untyped-def]
+        ctx.save_for_backward(x, weight)
+        ctx.total = total
+        return F.linear(x, weight).detach()  # not a view, so that it may be changed in place
+
+    @staticmethod
+    def backward(ctx, upstream: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[no-untyped-def]
+        x, weight = ctx.saved_tensors
+        ctx.total.addmm_(upstream.flatten(0, -2).T, x.flatten(0, -2))
+        return upstream @ weight, None, None
+
+
 class FasterOnCpu(TorchFunctionMode):
     """Within it, these very calls are answered faster. Any other call, or other options, go to torch."""
+
+    def __init__(self, weight_gradients: dict[Tensor, Tensor]) -> None:
+        super().__init__()
+        self.weight_gradients = weight_gradients
 
     def __torch_function__(
         self, function: Callable[..., object], types: object, args: tuple = (), kwargs: dict | None = None
@@ -41,4 +61,11 @@ class FasterOnCpu(TorchFunctionMode):
                 return torch.as_tensor(args[0].detach().numpy().argmax(-1))  # numpy's is vectorised
             if function is F.cross_entropy and options == _PLAIN_OPTIONS and (args[0].dim(), args[1].dim()) == (2, 1):
                 return _CrossEntropy.apply(*args)
+        if function is F.linear and len(args) == 3 and not options and not torch.is_autocast_enabled("cpu"):
+            x, weight, bias = args
+            is_trained = isinstance(weight, torch.nn.Parameter) and weight.requires_grad
+            if is_trained and bias is None and x.requires_grad and x.dim() > 1:
+                if weight not in self.weight_gradients:
+                    self.weight_gradients[weight] = torch.zeros_like(weight)
+                return _Linear.apply(x, weight.detach(), self.weight_gradients[weight])
         return function(*args, **kwargs or {})
