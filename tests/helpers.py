@@ -186,32 +186,6 @@ def randomised(model, seed=0):
     return model.eval()
 
 
-def sabotage(folder, code):
-    """A config file that runs `code` in each process before each forward pass of training, with `step` known."""
-    path = folder / "sabotage.py"
-    path.write_text(f"""
-import os, signal, time, model
-from parts import devices
-_seed, _forward, _now = devices.seed_dropout, model.Transformer.forward, [None]
-
-def seed(device, *keys):
-    _now[0] = keys[1]
-    _seed(device, *keys)
-
-def forward(self, *batch, **options):
-    step, rank, factor, training = _now[0], int(os.environ.get("RANK", 0)), 1.0, self.training
-    if len(batch) < 2:
-        return _forward(self, *batch)
-    if step is not None:
-        {code}
-    output = _forward(self, *batch, **options)
-    return output._replace(objective=output.objective * factor)
-
-devices.seed_dropout, model.Transformer.forward = seed, forward
-""")
-    return path
-
-
 def fork_with(folder, edits):
     """A copy of the source, with each (old, new) of `edits` made in its model.py."""
     fork = folder / "fork"

@@ -13,6 +13,7 @@ import re
 import subprocess
 import sys
 
+import faults
 import helpers
 import pytest
 import torch
@@ -249,7 +250,7 @@ class TestTrainingAndResuming:
 
     @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
     def test_a_step_that_is_not_finite_is_skipped(self, dataset, tmp_path, optimizer):
-        spoiled = helpers.sabotage(tmp_path, "factor = float('nan') if step == 5 and training else 1")
+        spoiled = faults.during(tmp_path, [5], faults.scale, float("nan"))
         train(dataset, tmp_path / "run", spoiled, device=DEVICE, optimizer=optimizer)
         assert column(tmp_path / "run", "skipped") == [0] * 5 + [1] * 7
         assert all(weight.isfinite().all() for weight in saved(tmp_path / "run")["model"].values())

@@ -6,6 +6,7 @@ import shutil
 import statistics
 from xml.etree import ElementTree
 
+import faults
 import matplotlib.image
 import numpy as np
 import pytest
@@ -118,8 +119,8 @@ def test_mistakes_are_named(trained, tmp_path):
     Process("plot.py", tmp_path / "mistyped").is_refused("mistyped")
     Process("plot.py", trained, y="acuracy").is_refused("Did you mean accuracy?", "grad_norm")
     Process("plot.py", trained, out="plot.docx").is_refused(".pdf", "plot.docx")
-    (tmp_path / "hide.py").write_text("import sys\nsys.modules['matplotlib'] = None")
-    assert trained.name in Process("plot.py", tmp_path / "hide.py", trained).is_refused("pip install matplotlib").out
+    hide = faults.at_start(tmp_path, faults.uninstall, "matplotlib")
+    assert trained.name in Process("plot.py", hide, trained).is_refused("pip install matplotlib").out
 
 
 @pytest.mark.slow

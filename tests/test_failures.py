@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 
+import faults
 import pytest
 import torch
 from helpers import (
@@ -23,7 +24,6 @@ from helpers import (
     free_port,
     metrics,
     run,
-    sabotage,
     saved,
     snapshot,
     start_ranks,
@@ -49,8 +49,14 @@ def kill_until_done(dataset, folder, kills, **settings):
     assert sorted(os.listdir(out_dir)) == sorted(os.listdir(folder / "whole"))
 
 
-@pytest.mark.parametrize("kills", [5, pytest.param(34, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("settings", [{}, {"optimizer": "muon"}, {"dtype": "float16"}], ids=str)
+@pytest.mark.parametrize(
+    ("settings", "kills"),
+    [
+        ({}, 5),
+        *(pytest.param(each, 34, marks=pytest.mark.slow) for each in ({}, {"optimizer": "muon"}, {"dtype": "float16"})),
+    ],
+    ids=str,
+)
 def test_kills_at_any_moment_change_nothing(dataset, domains, tmp_path, settings, kills):
     kill_until_done({str(dataset): 2, str(domains): 1}, tmp_path, kills, **settings)
 
@@ -73,8 +79,7 @@ def unbroken_pair(dataset, tmp_path_factory):
 )
 def test_a_signal_to_one_rank_saves_and_stops_all(dataset, unbroken_pair, tmp_path, name, during):
     settings = {"dropout": 0.1, "ranks": 2}
-    once = f"step == 7 and rank == 1 and {during} and not hasattr(self, 'sent')"
-    fault = sabotage(tmp_path, f"if {once}: self.sent = os.kill(os.getpid(), signal.{name})")
+    fault = faults.during(tmp_path, [7], faults.send, getattr(signal, name), rank=1, training=during == "training")
     assert "stopped at step 8" in train(dataset, tmp_path / "parts", fault, **settings).out
     assert saved(tmp_path / "parts")["step"] == 8 and len(column(tmp_path / "parts", "val_loss")) == 1
     assert not (tmp_path / "parts" / "finished").exists()
@@ -95,14 +100,14 @@ def test_a_closed_terminal_saves_the_run(dataset, tmp_path):
 
 
 def test_under_nohup_a_hangup_changes_nothing(dataset, tmp_path):
-    (tmp_path / "nohup.py").write_text("import signal\nsignal.signal(signal.SIGHUP, signal.SIG_IGN)")
-    fault = sabotage(tmp_path, "os.kill(os.getpid(), signal.SIGHUP)")
-    assert "finished at step 12" in train(dataset, tmp_path / "run", tmp_path / "nohup.py", fault).out
+    nohup = faults.at_start(tmp_path, faults.ignore, signal.SIGHUP)
+    fault = faults.during(tmp_path, None, faults.send, signal.SIGHUP)
+    assert "finished at step 12" in train(dataset, tmp_path / "run", nohup, fault).out
 
 
-@pytest.mark.parametrize("hang", ["time.sleep(999)", "os.kill(os.getpid(), signal.SIGSTOP)"])
+@pytest.mark.parametrize("hang", [[faults.hang], pytest.param([faults.send, signal.SIGSTOP], marks=pytest.mark.slow)])
 def test_a_hung_rank_is_named_and_the_others_give_up(dataset, tmp_path, hang):
-    fault = sabotage(tmp_path, f"step == 2 and rank == 1 and {hang}")
+    fault = faults.during(tmp_path, [2], *hang, rank=1)
     first, _ = start_ranks(2, dataset, tmp_path / "run", fault, timeout_minutes=0.1)
     assert first.wait(100).code == 1 and re.search(r"waiting for \d+ s: rank 1 on \S+ is at \w+.py, line", first.err)
 
@@ -110,7 +115,7 @@ def test_a_hung_rank_is_named_and_the_others_give_up(dataset, tmp_path, hang):
 @pytest.mark.parametrize("eval_interval", [0, 1])
 def test_data_that_fails_is_followed_by_a_save(dataset, tmp_path, eval_interval):
     data = shutil.copytree(dataset, tmp_path / "data")
-    fault = sabotage(tmp_path, f"step == 2 and training and os.system('rm -f {data}/*.bin')")
+    fault = faults.during(tmp_path, [2], faults.delete_shards, data)
     processes = start_ranks(2, data, tmp_path / "run", fault, eval_interval=eval_interval)
     assert max(process.wait().code for process in processes) == 1 and "stopped at step" in processes[0].out
     assert "Traceback" not in processes[0].err + processes[1].err
@@ -121,7 +126,7 @@ def test_a_second_ctrl_c_leaves_at_once(dataset, tmp_path):
     process = start_training(
         dataset,
         tmp_path / "run",
-        sabotage(tmp_path, "step == 5 and print('stuck', flush=True) or step == 5 and time.sleep(999)"),
+        faults.during(tmp_path, [5], faults.hang),
     )
     wait_until(lambda: "stuck" in process.out and (tmp_path / "run" / "latest.pt").exists())
     process.send(signal.SIGINT)
@@ -130,8 +135,7 @@ def test_a_second_ctrl_c_leaves_at_once(dataset, tmp_path):
 
 
 def test_a_closed_pipe_does_not_prevent_the_save(dataset, tmp_path):
-    once = "step == 5 and training"
-    fault = sabotage(tmp_path, f"if {once}: r, w = os.pipe(); os.close(r); os.dup2(w, 1); os.kill(os.getpid(), 2)")
+    fault = faults.during(tmp_path, [5], faults.interrupt_with_a_closed_pipe)
     start_training(dataset, tmp_path / "run", fault).wait()
     assert saved(tmp_path / "run")["step"] == 6
 
@@ -153,8 +157,8 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_whole(dataset, tmp_path):
     out_dir = tmp_path / "run"
     train(dataset, out_dir, stop_after=4)
     before = (out_dir / "latest.pt").read_bytes()
-    (tmp_path / "limit.py").write_text("import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (99999, 99999))")
-    start_training(dataset, out_dir, tmp_path / "limit.py").is_refused("File too large", "intact")
+    full_disk = faults.at_start(tmp_path, faults.fill_the_disk)
+    start_training(dataset, out_dir, full_disk).is_refused("File too large", "intact")
     assert (out_dir / "latest.pt").read_bytes() == before and not list(out_dir.glob("*.tmp"))
     train(dataset, out_dir)
     assert column(out_dir, "step") == list(range(1, 13))
@@ -166,7 +170,7 @@ def test_an_unwritable_out_dir_is_found_before_training(dataset, tmp_path):
 
 
 def test_one_ranks_nan_makes_all_skip(dataset, tmp_path):
-    fault = sabotage(tmp_path, "factor = float('nan') if training and rank == 1 and step in (4, 5) else 1")
+    fault = faults.during(tmp_path, [4, 5], faults.scale, float("nan"), rank=1)
     process = train(dataset, tmp_path / "run", fault, ranks=2, snapshot_interval=2, max_skipped=3)
     assert column(tmp_path / "run", "skipped") == [0] * 4 + [1] + [2] * 7 and "step 5 skipped" in process.out
     weights = [saved(tmp_path / "run", f"snapshot_{step:08d}.pt")["model"]["norm.weight"] for step in (4, 6, 8)]
@@ -188,7 +192,7 @@ def test_a_diverged_attempt_leaves_the_run_as_it_was(dataset, tmp_path, settings
 
 
 def test_a_second_run_on_one_folder_is_refused_until_the_first_is_gone(dataset, tmp_path):
-    first = start_training(dataset, tmp_path / "run", sabotage(tmp_path, "step == 5 and time.sleep(999)"))
+    first = start_training(dataset, tmp_path / "run", faults.during(tmp_path, [5], faults.hang))
     wait_until(lambda: len(metrics(tmp_path / "run")) == 5 and (tmp_path / "run" / "latest.pt").exists())
     start_training(dataset, tmp_path / "run").is_refused("another run is using")
     start_training(dataset, tmp_path / "run", "--overwrite").is_refused("another run is using")
@@ -212,6 +216,7 @@ def test_more_processes_than_rows_is_refused(dataset, tmp_path):
         process.is_refused("2 processes", "1 rows")
 
 
+@pytest.mark.slow
 def test_torchrun_prints_a_mistake_once(tmp_path):
     output = torchrun("--standalone --nproc_per_node=3", dataset="mistyped", out_dir=tmp_path).communicate(timeout=200)[
         0
@@ -219,7 +224,8 @@ def test_torchrun_prints_a_mistake_once(tmp_path):
     assert output.count("there is no dataset") == 1
 
 
-@pytest.mark.parametrize("name", ["SIGHUP", pytest.param("SIGTERM", marks=pytest.mark.slow), "SIGKILL"])
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGTERM", "SIGKILL"])
+@pytest.mark.slow
 def test_ending_torchrun_saves_the_run(dataset, tmp_path, name):
     out_dir = tmp_path / "run"
     launcher = torchrun(
@@ -231,13 +237,11 @@ def test_ending_torchrun_saves_the_run(dataset, tmp_path, name):
     assert saved(out_dir)["step"] == column(out_dir, "step")[-1]
 
 
-@pytest.mark.parametrize("rendezvous", ["static", pytest.param("c10d", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rendezvous", ["static", "c10d"])
+@pytest.mark.slow
 def test_two_machines_survive_a_killed_worker(dataset, tmp_path, rendezvous):
     train(dataset, tmp_path / "whole")
-    once = f"step == 6 and rank == 1 and not os.path.exists({str(tmp_path / 'died')!r})"
-    fault = sabotage(
-        tmp_path, f"if {once}: os.mkdir({str(tmp_path / 'died')!r}); time.sleep(1); os.kill(os.getpid(), 9)"
-    )
+    fault = faults.during(tmp_path, [6], faults.die_once, tmp_path / "died", rank=1)
     options = f"--nnodes=2 --nproc_per_node=1 --max-restarts=3 --rdzv-backend={rendezvous}"
     options += f" --rdzv-endpoint=127.0.0.1:{free_port()}"
     # With fixed ranks the second machine gets a folder of its own, to show that it neither needs nor writes one.

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import signal
 
+import faults
 import pytest
 import torch
 from helpers import (
@@ -13,7 +14,6 @@ from helpers import (
     column,
     metrics,
     run,
-    sabotage,
     saved,
     snapshot,
     start_training,
@@ -82,7 +82,7 @@ def test_overwrite_keeps_the_old_run_until_the_new_one_has_saved(dataset, copy, 
     (notes := copy / "code" / "20241225").mkdir()
     before = {name: part for name, part in snapshot(copy).items() if name not in ("snapshot_00000001.pt", "finished")}
     start_training(dataset, copy, "--overwrite", learning_rate=1e30, max_skipped=2).is_refused("diverged")
-    killed = start_training(dataset, copy, "--overwrite", sabotage(tmp_path, "step == 2 and time.sleep(99)"), n_layer=1)
+    killed = start_training(dataset, copy, "--overwrite", faults.during(tmp_path, [2], faults.hang), n_layer=1)
     wait_until(lambda: "step 2/" in killed.out)
     killed.send(signal.SIGKILL).wait()
     assert snapshot(copy) == before
@@ -95,7 +95,7 @@ def test_overwrite_keeps_the_old_run_until_the_new_one_has_saved(dataset, copy, 
 
 
 def test_stopping_a_mistaken_overwrite_keeps_the_old_run(dataset, whole, copy, tmp_path):
-    train(dataset, copy, "--overwrite", sabotage(tmp_path, "step == 1 and training and os.kill(os.getpid(), 15)"))
+    train(dataset, copy, "--overwrite", faults.during(tmp_path, [1], faults.send, signal.SIGTERM))
     assert saved(copy)["step"] == 2
     assert_same_run(whole, copy / "set_aside" / "1")
 
@@ -110,14 +110,8 @@ def test_a_stranger_of_the_same_step_is_not_taken_for_the_best_and_replaces_noth
 
 @pytest.mark.parametrize("moves", [1, 3])
 def test_a_kill_while_one_run_replaces_another_loses_neither(dataset, copy, tmp_path, moves):
-    (tmp_path / "kill.py").write_text(
-        "import os\n_replace, _count = os.replace, []\n"
-        "def replace(source, target):\n"
-        "    _count.extend([1] * ('.ready' in f'{source}{target}'))\n"
-        f"    os.kill(os.getpid(), 9) if len(_count) == {moves} else _replace(source, target)\n"
-        "os.replace = replace\n"
-    )
-    assert start_training(dataset, copy, "--overwrite", tmp_path / "kill.py", n_layer=1).wait().code == -9
+    kill = faults.at_start(tmp_path, faults.die_at_a_rename, moves, ".ready")
+    assert start_training(dataset, copy, "--overwrite", kill, n_layer=1).wait().code == -9
     assert "from step 4" in train(dataset, copy, n_layer=1).err
     assert column(copy, "step") == list(range(1, 13)) and not list(copy.glob("snapshot_0*"))
 
@@ -132,8 +126,7 @@ def test_another_programs_checkpoint_is_never_replaced(dataset, tmp_path):
 
 def test_a_save_is_one_file_with_several_names_or_copies_where_there_are_no_links(dataset, whole, tmp_path):
     assert os.path.samefile(whole / "latest.pt", whole / "snapshot_00000012.pt")
-    (tmp_path / "fat.py").write_text("import os\ndef link(*_): raise PermissionError\nos.link = link")
-    train(dataset, tmp_path / "run", tmp_path / "fat.py", dropout=0.1)
+    train(dataset, tmp_path / "run", faults.at_start(tmp_path, faults.forbid_links), dropout=0.1)
     assert_same_run(whole, tmp_path / "run")
     assert not os.path.samefile(tmp_path / "run" / "latest.pt", tmp_path / "run" / "best.pt")
 

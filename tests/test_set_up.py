@@ -44,6 +44,7 @@ def test_a_machine_that_torch_cannot_run_on_is_told_so_before_anything_is_made(c
     assert status != 0 and words in printed and not (checkout / ".venv").exists()
 
 
+@pytest.mark.slow
 def test_a_venv_of_an_old_python_is_set_aside_and_made_again(checkout):
     python_that_pretends(checkout / ".venv" / "bin", OLD)
     (checkout / ".venv" / "installed").touch()

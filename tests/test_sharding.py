@@ -8,6 +8,7 @@ import shutil
 import signal
 import time
 
+import faults
 import pytest
 import torch
 from helpers import (
@@ -59,7 +60,11 @@ UNEVEN = {"batch_size": 1, "gradient_accumulation_steps": 5, "max_iters": 4}
     ("ranks", "settings"),
     [
         (3, {"optimizer": "muon", "tie_embeddings": False, "variants": "moe,mtp", "activation_checkpointing": True}),
-        (4, {"fsdp_group": 2, "optimizer": "muon", "variants": "classic,domain,hrm,jepa,latent,oscillators"}),
+        pytest.param(
+            4,
+            {"fsdp_group": 2, "optimizer": "muon", "variants": "classic,domain,hrm,jepa,latent,oscillators"},
+            marks=pytest.mark.slow,
+        ),
         (2, {"dtype": "float16"}),
         pytest.param(2, {"compile": True, "variants": "domain"}, marks=pytest.mark.slow),
     ],
@@ -110,11 +115,12 @@ def test_a_damaged_shard_falls_back_and_a_hostile_one_runs_no_code(dataset, shar
     assert not (tmp_path / "sprung").exists()
 
 
+@pytest.mark.slow
 def test_a_full_disk_and_kills_lose_nothing(dataset, plain, tmp_path):
     out_dir, settings = tmp_path / "run", {"fsdp": True, "save_interval": 1}
     train(dataset, out_dir, ranks=2, **settings, stop_after=2)
-    (tmp_path / "limit.py").write_text("import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (99999, 99999))")
-    for process in start_ranks(2, dataset, out_dir, tmp_path / "limit.py", **settings):
+    full_disk = faults.at_start(tmp_path, faults.fill_the_disk)
+    for process in start_ranks(2, dataset, out_dir, full_disk, **settings):
         process.is_refused("File too large", "intact")
     for seed in range(2):
         known, processes = set(os.listdir(out_dir / "shards")), start_ranks(2, dataset, out_dir, **settings)

@@ -4,10 +4,11 @@ import contextlib
 import copy
 import json
 
+import faults
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import column, randomised, sabotage, saved, train
+from helpers import column, randomised, saved, train
 from torch.amp import GradScaler
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -19,24 +20,6 @@ from parts.training.chunks import ScoreInChunks
 from parts.training.compiling import pad_vocabulary
 from parts.training.cpu_kernels import FasterOnCpu
 from train import Settings
-
-# Notes, in order, each value that is read from a tensor, and each step of an optimizer.
-WATCHER = """
-import atexit, json, torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils._python_dispatch import TorchDispatchMode
-_events, _tolist = [], torch.Tensor.tolist
-_waits = ("_local_scalar_dense", "nonzero", "masked_select", "bincount", "equal", "unique")
-
-class Watcher(TorchDispatchMode):
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        _events.extend(name for name in _waits if name in str(function))
-        return function(*args, **kwargs or {{}})
-
-torch.Tensor.tolist = lambda self: _events.append("tolist") or _tolist(self)
-register_optimizer_step_post_hook(lambda *_: _events.append("step") or json.dump(_events, open({path!r}, "w")))
-Watcher().__enter__()
-"""
 
 
 def small(**settings):
@@ -58,16 +41,16 @@ def gradients(model, objective):
     "settings", [{}, {"optimizer": "muon", "variants": "moe,mtp", "dtype": "bfloat16"}, {"dtype": "float16"}], ids=str
 )
 def test_a_step_reads_from_the_device_once_and_after_the_optimizer(dataset, tmp_path, settings):
-    (tmp_path / "watch.py").write_text(WATCHER.format(path=str(tmp_path / "events.json")))
+    watch = faults.at_start(tmp_path, faults.note_waits, tmp_path / "events.json")
     steps = {"max_iters": 4, "eval_interval": 0, "gradient_accumulation_steps": 2}
-    train(dataset, tmp_path / "run", tmp_path / "watch.py", **steps, **settings)
+    train(dataset, tmp_path / "run", watch, **steps, **settings)
     events = json.loads((tmp_path / "events.json").read_text())
     assert events[-5:] == ["step", "tolist", "step", "tolist", "step"]
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon", "NAdam"])
 def test_a_skipped_step_changes_neither_weights_nor_optimizer(dataset, tmp_path, optimizer):
-    fault = sabotage(tmp_path, "factor = float('nan') if training and step == 2 else 1")
+    fault = faults.during(tmp_path, [2], faults.scale, float("nan"))
     train(dataset, tmp_path / "run", fault, optimizer=optimizer, max_iters=4, snapshot_interval=1)
     before, skipped, after = (saved(tmp_path / "run", f"snapshot_{step:08d}.pt") for step in (2, 3, 4))
     for part in ("model", "optimizer"):
@@ -76,7 +59,7 @@ def test_a_skipped_step_changes_neither_weights_nor_optimizer(dataset, tmp_path,
 
 
 def test_fp16s_scale_has_a_floor(dataset, tmp_path):
-    fault = sabotage(tmp_path, "factor = 1e30 if training and step in (2, 3) else 1")
+    fault = faults.during(tmp_path, [2, 3], faults.scale, 1e30)
     train(dataset, tmp_path / "run", fault, dtype="float16")
     assert saved(tmp_path / "run")["scaler"]["scale"] == 1 and column(tmp_path / "run", "skipped")[-1] == 2
 

@@ -219,6 +219,7 @@ def test_ranks_are_disjoint_skip_validation_and_go_round_again(sources, dataset,
     assert sorted(seen) == sorted(stories(40, 0) + stories(40, 1) + stories(40, 2))
 
 
+@pytest.mark.slow
 def test_a_streamed_blend_resumes_exactly_and_says_what_another_count_does(sources, dataset, tmp_path):
     blend, settings = (
         {sources["web"]: 0.6, sources["maths"]: 0.4},

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 
+import faults
 import numpy as np
 import pytest
 import torch
@@ -21,7 +22,6 @@ from helpers import (
     flags,
     metrics,
     run,
-    sabotage,
     saved,
     snapshot,
     start_training,
@@ -90,18 +90,18 @@ def test_half_precision_stays_near_full(dataset, reference, tmp_path, dtype):
 
 
 def test_fp16_overflow_costs_no_step(dataset, tmp_path):
-    train(
-        dataset, tmp_path / "run", sabotage(tmp_path, "factor = 1e4 if training else 1"), dtype="float16", max_skipped=1
-    )
+    train(dataset, tmp_path / "run", faults.during(tmp_path, None, faults.scale, 1e4), dtype="float16", max_skipped=1)
     assert saved(tmp_path / "run")["scaler"]["scale"] < 2**12 and column(tmp_path / "run", "skipped") == [0] * 12
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
 def test_compiled_equals_eager(dataset, reference, tmp_path, ranks):
     assert "compile: on" in train(dataset, tmp_path, compile=True, ranks=ranks).err
     assert_close_runs(tmp_path, reference)
 
 
+@pytest.mark.slow
 def test_without_a_compiler_auto_goes_on_and_true_fails(dataset, reference, tmp_path):
     (tmp_path / "long.py").write_text("from parts import devices\ndevices.worth_compiling = lambda *_: True")
     command = [sys.executable, ROOT / "train.py", tmp_path / "long.py", *flags(TINY | {"dataset": dataset})]
@@ -118,10 +118,10 @@ def test_without_a_compiler_auto_goes_on_and_true_fails(dataset, reference, tmp_
 
 
 def test_patience_stops_the_run_and_the_best_is_kept(dataset, tmp_path):
-    arguments = dataset, tmp_path / "run", sabotage(tmp_path, "factor = -1 if step >= 6 else 1")
+    arguments = dataset, tmp_path / "run"
     settings = {"eval_interval": 2, "patience": 3, "max_iters": 99, "beta1": 0}
-    train(*arguments, **settings, stop_after=9)
-    assert "out of patience" in train(*arguments, **settings).out
+    train(*arguments, faults.during(tmp_path, range(6, 9), faults.scale, -1), **settings, stop_after=9)
+    assert "out of patience" in train(*arguments, faults.during(tmp_path, None, faults.scale, -1), **settings).out
     losses = column(tmp_path / "run", "val_loss")
     assert np.argmin(losses) == len(losses) - 4
     assert saved(tmp_path / "run", "best.pt")["step"] == saved(tmp_path / "run")["step"] - 6
@@ -206,7 +206,7 @@ def test_clear_errors_before_training(dataset, tmp_path):
     start_training(dataset, tmp_path, block_size=10**6).is_refused("needs at least 1000001")
     start_training(dataset, tmp_path, device="cuda:99").is_refused("cuda:99", "--device=cpu")
     start_training(dataset, tmp_path, init_std=1e30).is_refused("not finite before any training")
-    start_training(dataset, tmp_path, sabotage(tmp_path, "self.head.weight.new_empty(2**58)")).is_refused(
+    start_training(dataset, tmp_path, faults.during(tmp_path, None, faults.run_out_of_memory)).is_refused(
         "--batch_size"
     )
 

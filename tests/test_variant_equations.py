@@ -12,7 +12,7 @@ from parts.assembly import build_model
 from parts.checkpoint import load_model
 from parts.generation import Generator
 from parts.interop.architecture import Architecture
-from parts.interop.hf_layout import to_hf
+from parts.interop.hf_layout import flip_gpt2_matrices, to_hf
 from parts.sampling import Sampling
 
 TOKENS = torch.arange(140).view(2, 70) * 7 % 64
@@ -30,7 +30,9 @@ def test_classic_is_gpt2():
     theirs = transformers.GPT2LMHeadModel(
         transformers.GPT2Config(vocab_size=64, n_positions=70, n_embd=32, n_layer=2, n_head=2)
     )
-    theirs.load_state_dict(to_hf(model.state_dict(), Architecture.of(model.config, is_gpt2=True)), strict=False)
+    theirs.load_state_dict(
+        flip_gpt2_matrices(to_hf(model.state_dict(), Architecture.of(model.config, is_gpt2=True))), strict=False
+    )
     torch.testing.assert_close(model.logits(TOKENS), theirs.eval()(TOKENS).logits, atol=1e-5, rtol=0)
 
 

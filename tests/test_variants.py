@@ -83,7 +83,7 @@ def test_cached_decoding_equals_uncached(case):
         torch.testing.assert_close(model.logits(tokens[:, length:], cache), expected[:, length:], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("bf16", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_every_parameter_gets_a_gradient_and_a_batch_is_overfitted(case, bf16):
     model, inputs = small(case, activation_checkpointing=bf16), batch(40)
     optimizer, reached = torch.optim.Adam(model.parameters(), 0.005), set()

@@ -1,13 +1,14 @@
 """TensorBoard and Weights & Biases."""
 
+import faults
 import pytest
-from helpers import column, sabotage, start_training, train
+from helpers import column, start_training, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 
 def test_trackers_continue_the_same_run(dataset, tmp_path):
     out_dir, settings = tmp_path / "run", {"tensorboard_log": True, "wandb_log": True}
-    failing = sabotage(tmp_path, "if step == 6: raise MemoryError")
+    failing = faults.during(tmp_path, [6], faults.run_out_of_memory)
     assert start_training(dataset, out_dir, failing, **settings).wait().code == 1
     assert "warning" not in train(dataset, out_dir, **settings).err
     events = EventAccumulator(str(out_dir / "tensorboard")).Reload().Scalars("loss")
@@ -27,3 +28,16 @@ def test_a_broken_tracker_does_not_stop_training(dataset, tmp_path):
     process = train(dataset, tmp_path / "run", tmp_path / "break.py", tensorboard_log=True, wandb_log=True)
     assert process.err.count("going on without") == 2 and "pip install wandb" in process.err
     assert len(column(tmp_path / "run", "loss")) == 12
+
+
+def test_weights_and_biases_hears_that_a_diverged_run_failed(dataset, tmp_path):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    start_training(dataset, tmp_path, wandb_log=True, learning_rate=1e30, max_skipped=2).is_refused("diverged")
+    (file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    exit_codes, data = [], file.read_bytes()[7:]
+    while data:  # each record follows a checksum, its length and its kind
+        length = int.from_bytes(data[4:6], "little")
+        record, data = Record.FromString(data[7 : 7 + length]), data[7 + length :]
+        exit_codes += [record.exit.exit_code] if record.HasField("exit") else []
+    assert exit_codes == [1]

@@ -1,0 +1,140 @@
+"""Things that go wrong inside a running script. Each becomes a config file, so it reaches torchrun's workers too."""
+
+import itertools
+import json
+import os
+import pickle
+import resource
+import signal
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_numbers = itertools.count()
+
+
+def at_start(folder, function, *arguments):
+    """A config file that calls this function of this module in each process."""
+    path = folder / f"fault_{next(_numbers)}.py"
+    call = pickle.dumps(partial(function, *arguments))
+    path.write_text(f"import pickle, sys\nsys.path.append({str(Path(__file__).parent)!r})\npickle.loads({call!r})()\n")
+    return path
+
+
+def during(folder, steps, action, *arguments, rank=None, training=True):
+    """One that calls `action` after each training pass of these steps (None is all), or each later other pass.
+
+    Steps count from 0 in each process. If the action returns a number, it multiplies the objective.
+    """
+    return at_start(folder, _watch_passes, steps, partial(action, *arguments), rank, training)
+
+
+def _watch_passes(steps, action, rank, training):
+    batches = []
+
+    def after_pass(module, inputs, output):
+        if type(module).__name__ != "Transformer" or not hasattr(output, "objective"):
+            return None
+        is_trial = len(inputs[0]) == 1
+        if module.training and not is_trial and not (batches and torch.equal(batches[-1], inputs[0])):
+            batches.append(inputs[0])
+        is_due = batches and (steps is None or len(batches) - 1 in steps) and module.training == training
+        if is_due and rank in (None, int(os.environ.get("RANK", 0))) and (factor := action()):
+            return output._replace(objective=output.objective * factor)
+        return None
+
+    torch.nn.modules.module.register_module_forward_hook(after_pass)
+
+
+def scale(factor):
+    return factor
+
+
+def send(number):
+    os.kill(os.getpid(), number)
+
+
+def hang():
+    print("stuck", flush=True)
+    time.sleep(999)
+
+
+def run_out_of_memory():
+    torch.empty(2**58)
+
+
+def die_once(marker):
+    if not marker.exists():
+        marker.touch()
+        time.sleep(1)  # for the last save to reach the disk
+        send(signal.SIGKILL)
+
+
+def interrupt_with_a_closed_pipe():
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 1)
+    send(signal.SIGINT)
+
+
+def delete_shards(folder):
+    for shard in folder.glob("*.bin"):
+        shard.unlink(missing_ok=True)
+
+
+def fill_the_disk():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (99999, 99999))
+
+
+def ignore(number):
+    signal.signal(number, signal.SIG_IGN)
+
+
+def uninstall(package):
+    sys.modules[package] = None
+
+
+def forbid_links():
+    def link(*_):
+        raise PermissionError
+
+    os.link = link
+
+
+def die_at_a_rename(count, word):
+    """Just before the `count`th one whose paths hold `word`."""
+    seen = itertools.count(1)
+
+    def audit(event, arguments):
+        if event == "os.rename" and word in f"{arguments[0]}{arguments[1]}" and next(seen) == count:
+            send(signal.SIGKILL)
+
+    sys.addaudithook(audit)
+
+
+def note_waits(path):
+    """Keep in `path` the order of the optimizer's steps, and of the operations that would wait for a GPU."""
+    events, tolist = [], torch.Tensor.tolist
+    waiting = ("_local_scalar_dense", "nonzero", "masked_select", "bincount", "equal", "unique")
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            events.extend(name for name in waiting if name in str(function))
+            return function(*args, **kwargs or {})
+
+    def noted_tolist(tensor):
+        events.append("tolist")
+        return tolist(tensor)
+
+    def after_step(*_):
+        events.append("step")
+        path.write_text(json.dumps(events))
+
+    torch.Tensor.tolist = noted_tolist
+    register_optimizer_step_post_hook(after_step)
+    Watcher().__enter__()
