@@ -1,8 +1,7 @@
 """A sentencepiece model as a tokenizer that loses no text."""
 
 import json
-import re
-from functools import lru_cache
+from array import array
 
 import numpy as np
 import sentencepiece
@@ -12,6 +11,19 @@ from parts.tokenizers.base import SPACE_MARK, Tokenizer
 # normalizer_spec { add_dummy_prefix: false } in protobuf, where a field that is appended overrides an earlier one.
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
 IMPORTED_MARK = b"\xffwrenlm\xff"  # JSON follows, in a last field that sentencepiece passes over
+
+
+class _Words(dict[str, bytes]):
+    """Each word's ids, as int32, worked out when it is first asked for."""
+
+    def __init__(self, model: sentencepiece.SentencePieceProcessor) -> None:
+        self.model = model
+
+    def __missing__(self, word: str) -> bytes:
+        if len(self) >= 2**18:
+            self.clear()
+        ids = self[word] = array("i", self.model.encode(word)).tobytes()
+        return ids
 
 
 class SentencePiece(Tokenizer):
@@ -33,7 +45,7 @@ class SentencePiece(Tokenizer):
         # remembering the common ones is several times faster than merging them afresh.
         keeps_spaces = self._unprefixed.normalize("  a\n ") == "  a\n ".replace(" ", SPACE_MARK)
         self._by_word = keeps_spaces and not any(b" " in piece.lstrip(b" ") for piece in self.pieces)
-        self._word = lru_cache(2**18)(lambda word: np.array(self._unprefixed.encode(word), np.int32).tobytes())
+        self._words = _Words(self._unprefixed)
 
     def _piece(self, index: int) -> bytes:
         if self.model.is_control(index) or self.model.is_unknown(index):
@@ -49,6 +61,7 @@ class SentencePiece(Tokenizer):
                 runs += [self.encode_text(part, False), self._literal_mark]
             return np.concatenate(runs[:-1])
         if self._by_word and 32 * text.count(" ") > len(text):  # long words would only fill the cache
-            words = re.findall(" *[^ ]+| +", prefix + text)
-            return np.frombuffer(b"".join(map(self._word, words)), np.int32)
+            # Cut before each run of spaces. The text holds no SPACE_MARK, so that can mark the cuts.
+            words = (prefix + text).replace(" ", SPACE_MARK + " ").replace(" " + SPACE_MARK, " ").split(SPACE_MARK)
+            return np.frombuffer(b"".join(map(self._words.__getitem__, words)), np.int32)
         return np.array((self.model if starts_document else self._unprefixed).encode(text), np.int32)

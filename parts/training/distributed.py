@@ -88,11 +88,12 @@ def _name_the_late(world: World, store: dist.Store, earlier: list[dict], seconds
     furthest = max(place["advances"] for place in places)
     late = silent or [rank for rank, place in enumerate(places) if place["advances"] < furthest]
     speaker = min(set(range(world.size)) - set(late), default=0)
+    where = "; ".join(f"rank {rank} on {places[rank]['host']} is at {places[rank]['line']}" for rank in late)
+    if not late:  # compiling, perhaps, or in a very long step
+        where = f"no process is behind the others; they are at {'; '.join(sorted({p['line'] for p in places}))}"
     if world.rank == speaker:
-        ranks = late or range(world.size)  # all are equally far: compiling, perhaps, or in a very long step
-        where = "; ".join(f"rank {rank} on {places[rank]['host']} is at {places[rank]['line']}" for rank in ranks)
         with suppress(OSError):
-            print(f"{'waiting' if late else 'no step'} for {seconds:.0f} s: {where}", file=sys.stderr, flush=True)
+            print(f"waiting for {seconds:.0f} s: {where}", file=sys.stderr, flush=True)
 
 
 def first_to_fail(explained: bool) -> bool:

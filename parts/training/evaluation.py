@@ -21,7 +21,7 @@ class _Interrupted(Exception):
 
 def score_in_chunks(model: Transformer, batch_size: int, scaler: GradScaler | None = None) -> Score | None:
     """A `score` for model(...) that saves memory, if the logits of such a batch would take much."""
-    most_logits = 2**22 if model.embedding.weight.is_cpu else 2**27
+    most_logits = 2**23 if model.embedding.weight.is_cpu else 2**27
     rows = max(256, most_logits // model.config.vocab_size)
     if batch_size * model.config.block_size <= rows:
         return None
