@@ -10,6 +10,7 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 import pytest  # noqa: E402
+import torch  # noqa: E402
 
 pytest.register_assert_rewrite("helpers")
 
@@ -17,7 +18,8 @@ from helpers import STARTED, run, stories, train, write_jsonl, write_text  # noq
 
 
 @pytest.fixture(autouse=True)
-def leave_no_process_behind():
+def start_alike_and_leave_no_process_behind():
+    torch.manual_seed(0)
     yield
     while STARTED:
         STARTED.pop().kill()

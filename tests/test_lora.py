@@ -37,7 +37,8 @@ def test_steps_equal_pefts(trained, tmp_path):
         a.data.copy_(their_a)
     trainable = [[p for p in model.parameters() if p.requires_grad] for model in (ours, theirs)]
     assert sum(map(torch.numel, trainable[0])) == sum(map(torch.numel, trainable[1]))
-    optimizers = [torch.optim.SGD(parameters, lr=0.1) for parameters in trainable]
+    # At a high rate these steps are chaotic, and rounding alone would part the two.
+    optimizers = [torch.optim.SGD(parameters, lr=0.003) for parameters in trainable]
     tokens = torch.randint(330, (3, 32))
     for _ in range(3):  # A has no gradient until B has moved
         losses = [ours(tokens[:, :-1], tokens[:, 1:]).objective, theirs(tokens, labels=tokens).loss]
@@ -48,6 +49,7 @@ def test_steps_equal_pefts(trained, tmp_path):
             optimizer.step()
     for adapter, their_adapter in [*adapters("a"), *adapters("b")]:
         torch.testing.assert_close(adapter, their_adapter)
+    assert all(b.abs().max() > 1e-4 for b, _ in adapters("b"))
     assert all(p.grad is None for p in ours.parameters() if not p.requires_grad)
     merge(ours)
     torch.testing.assert_close(ours.logits(tokens), theirs.merge_and_unload()(tokens).logits, atol=1e-4, rtol=0)
