@@ -4,10 +4,8 @@ A setting is one line of the dataclass. Its type checks the value, and its comme
 """
 
 import ast
-import inspect
 import math
 import os
-import re
 import sys
 import traceback
 from collections.abc import Mapping
@@ -39,7 +37,9 @@ def read_arguments(schema: type, *more_help: type, positional: str = "") -> Valu
     """The keys that the command line and its config files give, in the order given, as yet unchecked."""
     arguments = sys.argv[1:]
     if "--help" in arguments or "-h" in arguments:
-        _print_help(schema, *more_help)
+        from parts.setting_help import print_help
+
+        print_help(schema, *more_help)
         sys.exit()
     given: Values = {}
     while arguments:
@@ -75,7 +75,9 @@ def check(schema: type, values: Mapping[str, object]) -> Values:
             is_auto = defaults[key] is None and str(value) in ("None", "auto")
             checked[key] = None if is_auto else _convert(value, types[key])
         except ValueError:
-            raise UserError(f"{key} must be {_describe(types[key])}, not {value!r}.") from None
+            from parts.setting_help import describe
+
+            raise UserError(f"{key} must be {describe(types[key])}, not {value!r}.") from None
     return checked
 
 
@@ -148,21 +150,6 @@ def _literal(value: object) -> object:
     return ast.literal_eval(repr(value))
 
 
-def _describe(kind: object) -> str:
-    if len(alternatives := _alternatives(kind)) > 1:
-        return " or ".join(map(_describe, alternatives))
-    kind, marks = _unwrap(kind)
-    if get_origin(kind) is Literal:
-        return " or ".join(map(str, get_args(kind)))
-    names: dict[object, str] = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-    name = "None" if kind is NoneType else names.get(kind) or f"a {kind if get_args(kind) else _container_name(kind)}"
-    return f"{name} (0 or more)" if "0 or more" in marks else name
-
-
-def _container_name(kind: object) -> str:
-    return f"{getattr(kind, '__name__', kind)} of plain values"
-
-
 def _read_flag(flag: str, following: list[str], schema: type) -> Values:
     """--key=value; or --key value, which takes the value out of `following`; or a bare --key, which means true."""
     key, equals, text = flag[2:].partition("=")
@@ -195,16 +182,3 @@ def _read_file(name: str) -> Values:
         raise UserError(f"{path}, line {line}: {type(error).__name__}: {error}") from None
     imported = {node.asname or node.name.split(".")[0] for node in ast.walk(tree) if isinstance(node, ast.alias)}
     return {k: v for k, v in namespace.items() if not (k.startswith("_") or k in imported or callable(v))}
-
-
-def _print_help(*schemas: type) -> None:
-    print(inspect.getdoc(sys.modules[schemas[0].__module__]), "\n\nArguments: [config.py ...] [--key=value ...]\n")
-    lines = {}
-    for schema in schemas:
-        source = "".join(inspect.getsource(base) for base in schema.__mro__[:-1])
-        comments = dict(re.findall(r"^ +(\w+): .*?  # (.*)$", source, re.MULTILINE))
-        for entry in fields(schema):
-            default = entry.default_factory() if callable(entry.default_factory) else entry.default
-            flag = f"--{entry.name}={'auto' if default is None else repr(default)}"
-            lines[entry.name] = f"  {flag:36} {comments.get(entry.name, '')}"
-    print("\n".join(lines.values()))

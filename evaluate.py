@@ -19,12 +19,12 @@ from configurator import Count, configure
 from model import Transformer
 from parts import devices
 from parts.checkpoint import model_of, open_checkpoint
-from parts.checkpoint_file import Checkpoint
 from parts.data.datasets import open_dataset
 from parts.data.scored_text import share_found, tokenize
 from parts.data.shards import Tokens
 from parts.errors import UserError, note, printable, run_script
 from parts.fast_decoding import speed_up_decoding
+from parts.files import Checkpoint
 from parts.processes import World
 from parts.text.reading import Reader, Reading
 from parts.tokenizers.base import Tokenizer

@@ -49,6 +49,7 @@ class ModelConfig:
     head_dim: Shape[Count] = AUTO  # width of a head; follows n_embd / n_head
     qkv_bias: Shape[bool] = False  # biases on queries, keys and values, as in Qwen2
     rope_scaling: Shape[list[float]] = field(default_factory=list)  # Llama 3's: factor, low, high, original context
+    out_std: Recipe[Amount] = AUTO  # of a block's two output layers; follows init_std as in GPT-2, or is 0 with Muon
 
     def __post_init__(self) -> None:
         for name in ("block_size", "n_layer", "n_head", "n_embd"):
@@ -59,6 +60,7 @@ class ModelConfig:
         self.head_dim = self.head_dim or self.n_embd // self.n_head
         self.n_kv_head = self.n_kv_head or self.n_head
         self.mlp_hidden = self.mlp_hidden or 32 * math.ceil(self.n_embd / 12)
+        self.out_std = self.init_std / math.sqrt(2 * self.n_layer) if self.out_std is AUTO else self.out_std
         if self.n_head % self.n_kv_head:
             raise ValueError(f"n_head ({self.n_head}) must be a multiple of n_kv_head ({self.n_kv_head})")
         if self.head_dim % 2 or len(self.rope_scaling) not in (0, 4):
@@ -193,12 +195,15 @@ class Attention(nn.Module):
         self.heads = [config.n_head, config.n_kv_head, config.n_kv_head]
         head_dim = config.head_dim
         self.qkv = linear(config.n_embd, sum(self.heads) * head_dim, config.init_std, bias or config.qkv_bias)
-        self.out = linear(config.n_head * head_dim, config.n_embd, 0.0, bias)  # zero: a block starts as the identity
+        self.out = linear(config.n_head * head_dim, config.n_embd, config.out_std, bias)
         if config.qk_norm:
             self.q_norm, self.k_norm = nn.RMSNorm(head_dim, config.norm_eps), nn.RMSNorm(head_dim, config.norm_eps)
 
+    def project(self, x: Tensor, ctx: Context) -> tuple[Tensor, Tensor, Tensor]:  # each (B, T, heads, D)
+        return self.qkv(x).unflatten(-1, (sum(self.heads), -1)).split(self.heads, dim=2)
+
     def forward(self, x: Tensor, ctx: Context) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(-1, (sum(self.heads), -1)).split(self.heads, dim=2)  # (B, T, heads, D)
+        q, k, v = self.project(x, ctx)
         if self.config.qk_norm:
             q, k = self.q_norm(q.float()).type_as(v), self.k_norm(k.float()).type_as(v)
         if self.rotary:
@@ -217,7 +222,7 @@ class MLP(nn.Module):
     def __init__(self, config: ModelConfig, hidden: int) -> None:
         super().__init__()
         self.gate_up = linear(config.n_embd, 2 * hidden, config.init_std)
-        self.out = linear(hidden, config.n_embd, 0.0)
+        self.out = linear(hidden, config.n_embd, config.out_std)
 
     def units(self, x: Tensor, ctx: Context) -> Tensor:
         gate, up = self.gate_up(x).chunk(2, dim=-1)

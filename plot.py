@@ -12,7 +12,8 @@ import numpy as np
 
 from configurator import configure
 from parts.comparing import Curve, LoggedRun, group_by_seed, group_name, read_runs, table
-from parts.errors import UserError, import_extra, note, run_script, suggest
+from parts.errors import UserError, note, run_script, suggest
+from parts.extras import import_extra
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -20,18 +20,17 @@ from torch.optim import Optimizer
 from model import AUTO, IGNORE, Amount, Count, Free, ModelConfig, Score, Shape, Transformer
 from parts import devices
 from parts.assembly import model_settings
-from parts.checkpoint_file import Checkpoint
 from parts.data.batches import Batch
 from parts.data.opening import open_data
 from parts.errors import run_script
+from parts.files import Checkpoint
 from parts.processes import World
-from parts.training import checks, setup
-from parts.training.command import Once, read_command, resolve, settle, stored_settings
+from parts.training import checks, command, setup
+from parts.training.command import Once
 from parts.training.evaluation import evaluate
 from parts.training.folder import RunFolder
 from parts.training.log import Log, describe_run
-from parts.training.progress import StopRequest
-from parts.training.start import find_start, restore, starting_progress, take_folder
+from parts.training.progress import Progress, StopRequest
 
 
 @dataclass
@@ -49,6 +48,7 @@ class Settings(ModelConfig):  # the model's own settings, and what Shape and Fre
     # Schedule
     max_iters: Count = 2000  # updates in the run
     epochs: Amount = 0.0  # if above 0, passes over the training data, in place of max_iters
+    budget_minutes: Amount = 0.0  # if above 0, choose what is not given, for the best model in this time
     learning_rate: Amount = 1e-3  # at its peak
     min_lr: Amount = AUTO  # where the decay ends; follows learning_rate (a tenth of it)
     schedule: Literal["cosine", "wsd", "constant"] = "cosine"  # after warmup; wsd holds the peak, then falls linearly
@@ -63,6 +63,7 @@ class Settings(ModelConfig):  # the model's own settings, and what Shape and Fre
     weight_decay: Amount = 0.1  # on matrices; never on norms, gates or biases
     muon_lr: Amount = AUTO  # Muon's peak rate for the hidden matrices; follows learning_rate (ten times it)
     muon_momentum: Amount = 0.95  # Muon's memory of the gradient
+    muon_split: bool = False  # Muon treats a tall matrix as several square ones, which learns faster
     grad_clip: Amount = 1.0  # the largest global gradient norm; 0 does not clip
     max_skipped: Free[Count] = 10  # give up after this many non-finite steps in a row
     # Evaluation and logging
@@ -97,6 +98,8 @@ class Settings(ModelConfig):  # the model's own settings, and what Shape and Fre
     timeout_minutes: Once[Amount] = 30.0  # how long processes wait for one that hangs
 
     def __post_init__(self) -> None:
+        if self.out_std is AUTO and self.optimizer.lower() == "muon":
+            self.out_std = 0.0  # each block starts as the identity, which suits Muon and slows AdamW
         super().__post_init__()
         self.min_lr = self.learning_rate / 10 if self.min_lr is AUTO else self.min_lr
         self.lr_decay_iters = self.max_iters if self.lr_decay_iters is AUTO else self.lr_decay_iters
@@ -146,7 +149,7 @@ def _accumulate(
             with devices.autocast(world.device, dtype):
                 output = net(*batch, score=score)
             if is_last:
-                world.advance()
+                world.advances += 1
             scaler.scale(output.objective * share * world.size).backward()  # processes average their gradients
         for name, value in {"loss": output.loss, "accuracy": output.accuracy, **output.terms}.items():
             parts[name] += value.detach() * share
@@ -160,7 +163,8 @@ def _update(
     scaler.unscale_(optimizer)
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     norm = world.whole(nn.utils.clip_grad_norm_(weights, cfg.grad_clip or math.inf))
-    sums = world.sum_each(parts | {"grad_norm": norm / world.size})
+    parts = parts | {"grad_norm": norm / world.size}
+    sums = dict(zip(parts, world.sum(torch.stack([value.float() for value in parts.values()])), strict=True))
     sums["finite"] = (sums["loss"] + sums["grad_norm"]).isfinite().float()  # the same in every process
     read = devices.read_later(sums)
     # These can skip a step without asking the host; but not on MPS, where some versions of torch would take it.
@@ -175,23 +179,30 @@ def _update(
 
 def main() -> None:
     # Settings, processes, and where we start from: nothing, the run in out_dir, or a model to fine-tune.
-    given, asked = read_command(Settings)
+    given, asked = command.read_command(Settings)
     world = setup.join(devices.choose_device(asked.device), asked.timeout_minutes)
     folder = RunFolder(asked.out_dir, world)
-    start = find_start(asked, folder)
+    start = command.find_start(asked, folder)
+    pace = None
+    if given.get("budget_minutes"):
+        from parts.training.budget import fit_to_budget
+
+        given, pace = fit_to_budget(Settings, given, start, world, _build_optimizer)
+    values = start.inherit(Settings, given) if start else given
 
     # Data. The vocabulary's size, and perhaps the number of steps, follow from it.
-    data = open_data(resolve(Settings, given, start), world, start.resumed)
-    cfg, followed = settle(Settings, given, start, data)
-    settings, progress = stored_settings(cfg), starting_progress(start, cfg, data, folder)
-    if progress is None:  # the run is over already
-        return world.leave()
+    data = open_data(command.resolve(Settings, values), world, start.resumed if start else None)
+    cfg = command.settle(Settings, values, data, start)
+    settings, progress = command.stored_settings(cfg), Progress(eval_rows=cfg.eval_iters * cfg.batch_size)
+    if start:
+        progress = start.progress(progress, cfg, data)
+        if not start.has_work_left(progress, cfg):
+            return world.leave()
 
     # Model and optimizer.
     torch.manual_seed(cfg.seed)
     dtype = devices.choose_dtype(cfg.dtype, world.device)
-    setup.fit_memory(settings, data, dtype, cfg.dry_run)
-    model = setup.place_model(settings, start.origin, world)
+    model = setup.place_model(settings, start, data, dtype, cfg.dry_run)
     optimizer = _build_optimizer(model, cfg)
     scaler = GradScaler(world.device.type, enabled=dtype == torch.float16)  # keeps small fp16 gradients from vanishing
     describe_run(model, data, dtype, settings)
@@ -199,9 +210,10 @@ def main() -> None:
 
     # Distribute and compile, and then put back what a resumed run had.
     net, score = setup.distribute_and_compile(model, data, dtype, scaler, cfg.compile, cfg.fsdp)
-    restore(start, model, optimizer, scaler, settings, progress, folder, learning_rate_at(progress.step, cfg))
+    if start:
+        start.restore(model, optimizer, scaler, settings, progress)
     first, stop = progress.step, StopRequest(cfg.max_minutes)
-    batches_by_step = data.steps(first, math.inf if cfg.dry_run else cfg.max_iters, stop.fail)
+    batches_by_step = data.steps(first, math.inf if cfg.dry_run or pace else cfg.max_iters, stop.fail)
 
     def train_step(step: int) -> dict[str, float]:
         lr, batches = learning_rate_at(step, cfg), next(batches_by_step)
@@ -224,13 +236,13 @@ def main() -> None:
             "model_settings": model_settings(cfg.variants),  # code that lacks one of these refuses the file
             "probe": model.probe(),  # and code that computes something else says so
             "tokenizer": data.tokenizer.state(),
-            "source": start.source,
+            "source": start.source if start else None,
             # The rest is for resuming.
             "optimizer": optimizer.state_dict()["state"],
             "scaler": scaler.state_dict(),
             "progress": asdict(progress),
             "data": data.state(progress.step),
-            "followed": followed,
+            "followed": command.followed(cfg, values, start),
         }
 
     if cfg.dry_run:
@@ -238,7 +250,10 @@ def main() -> None:
 
         return project_run(lambda: train_step(first), cfg.max_iters - first, data)
 
-    take_folder(start, folder, settings)  # nothing is written before this
+    # Nothing is written before this.
+    if start:
+        start.enter_folder(progress, learning_rate_at(first, cfg), cfg.warmup_iters)
+    world.on_main(lambda: folder.begin(first if start and start.resumed else None, settings))
     with folder, Log(settings, folder, progress, model, data, dtype) as log:
         for step in itertools.count(first):
             # Train. The step that we start from is done, though a signal may have cut its evaluation short.
@@ -251,6 +266,8 @@ def main() -> None:
                 progress.record = log.step(metrics, time.perf_counter() - began)
             if step == first + 1:
                 checks.warn_of_untrained_weights(model)
+            if pace:
+                pace.correct(cfg, settings)
 
             # Evaluate.
             scores = {}
@@ -269,7 +286,8 @@ def main() -> None:
             # Save. Broken weights never replace a checkpoint.
             stopping |= progress.is_finished(cfg) or 0 < cfg.stop_after <= step
             is_snapshot = progress.every(cfg.snapshot_interval)
-            scheduled = (is_snapshot or progress.every(cfg.save_interval)) if step > first else start.save_is_owed
+            is_owed = start is not None and start.save_is_owed
+            scheduled = (is_snapshot or progress.every(cfg.save_interval)) if step > first else is_owed
             if scores or stopping or scheduled:
                 if checks.is_healthy(model, data, dtype):
                     progress.count_save(scores.get("val_loss"), log.seconds)
@@ -284,7 +302,8 @@ def main() -> None:
         folder.close(finished)
         log.conclude(finished, [key for key in ("overwrite", "resume_from", "stop_after") if getattr(cfg, key)])
         world.leave()
-        stop.raise_error()
+        if stop.error:
+            raise stop.error
 
 
 if __name__ == "__main__":

@@ -46,15 +46,23 @@ def main() -> None:
         print_row(
             f"transformers {_RECIPES[cfg.race]['family']}", f"{baseline[measure]:.4f}", f"{baseline_seconds:.1f}", ""
         )
+
+        def contest(name: str, *configs: str, **settings: object) -> None:
+            _, seconds = run("train.py", *configs, **settings, out_dir=f"{folder}/{name}", device="cpu")
+            score = json.loads(run("evaluate.py", ckpt=f"{folder}/{name}", input=cfg.val_input, json=True)[0])[measure]
+            verdict = f"{baseline_seconds / seconds:.1f}x" if score <= baseline[measure] else "did not reach it"
+            print_row(f"wrenlm, {name}", f"{score:.4f}", f"{seconds:.1f}", verdict)
+
         for dtype in cfg.dtypes.split(","):
             for seed in range(cfg.seeds):
-                settings = {"dataset": f"{folder}/data", "out_dir": f"{folder}/{dtype}{seed}", "device": "cpu"}
-                _, seconds = run("train.py", f"config/race_{cfg.race}.py", **settings, seed=seed, dtype=dtype)
-                score = json.loads(run("evaluate.py", ckpt=settings["out_dir"], input=cfg.val_input, json=True)[0])[
-                    measure
-                ]
-                verdict = f"{baseline_seconds / seconds:.1f}x" if score <= baseline[measure] else "did not reach it"
-                print_row(f"wrenlm, {dtype}, seed {seed}", f"{score:.4f}", f"{seconds:.1f}", verdict)
+                preset = f"config/race_{cfg.race}.py"
+                contest(f"{dtype}, seed {seed}", preset, dataset=f"{folder}/data", seed=seed, dtype=dtype)
+        same = (
+            {"min_lr": 0} | _RECIPES[cfg.race] | {"dataset": f"{folder}/peer", "dtype": "float32", "eval_interval": 0}
+        )
+        same["variants"] = "classic" if same.pop("family") == "gpt2" else ""
+        contest("the baseline's model and recipe", **same)
+        contest("the same, with out_std=0", **same, out_std=0)
 
 
 if __name__ == "__main__":

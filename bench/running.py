@@ -32,6 +32,10 @@ def metrics(out_dir: Path | str) -> list[dict[str, float]]:
     return [json.loads(line) for line in Path(out_dir, "metrics.jsonl").read_text().splitlines()]
 
 
+def bits_per_byte(out_dir: str, text: str) -> float:
+    return json.loads(run("evaluate.py", ckpt=out_dir, input=text, json=True)[0])["bits_per_byte"]
+
+
 def time_training(settings: Mapping[str, object], untimed_steps: int = 0) -> tuple[float, float]:
     """The median tokens/s and the peak GB of a short run of train.py."""
     with tempfile.TemporaryDirectory() as out_dir:

@@ -1,4 +1,4 @@
-# What `make demo` runs: Python's standard library, for about two minutes on two cores, with the races' recipe.
+# Python's standard library with the races' recipe: 900 steps, which take two to four minutes on two cores.
 dataset = "stdlib"
 out_dir = "out/demo"
 

@@ -1,69 +1,41 @@
 """Putting a model together from model.py and the variants that are switched on."""
 
-from collections.abc import Iterable, Mapping
 from dataclasses import fields, make_dataclass
-from pathlib import Path
 from types import ModuleType
 
-import torch
+from torch import Tensor
 
 from configurator import Values
 from model import ModelConfig, Transformer
-from parts.errors import UserError, suggest
-
-Names = str | list[str] | tuple[str, ...]  # of variants: a list, or one text with commas
+from parts.errors import UserError
 
 
-def all_variants() -> list[str]:
-    return sorted(path.stem for path in (Path(__file__).parents[1] / "variants").glob("[!_]*.py"))
+def _modules(variants: str | list[str]) -> list[ModuleType]:
+    if not variants:
+        return []
+    from parts.variant_files import import_variants
+
+    return import_variants(variants)
 
 
-def variant_names(variants: Names) -> list[str]:
-    names = variants if isinstance(variants, list | tuple) else str(variants).split(",")
-    return sorted({str(name).strip() for name in names} - {""})
+def with_variant_settings(schema: type, variants: str | list[str]) -> type:
+    """`schema` and the variants' settings as one dataclass."""
+    extras = [module.Settings for module in _modules(variants) if hasattr(module, "Settings")]
+    return make_dataclass(schema.__name__, [], bases=(*extras, schema)) if extras else schema
 
 
-def import_variants(variants: Names) -> list[ModuleType]:
-    """In the order in which they are applied."""
-    modules, known = {}, all_variants()
-    for name in variant_names(variants):
-        if name not in known:
-            raise UserError(f"there is no variant {name}.{suggest(name, known)} variants/ has: {', '.join(known)}")
-        modules[name] = __import__(f"variants.{name}", fromlist=["apply"])  # the installed library redirects this
-    for name, module in modules.items():
-        for other, reason in getattr(module, "CONFLICTS", {}).items():
-            if other in modules:
-                raise UserError(f"the variants {name} and {other} do not combine: {reason}. Leave one out.")
-    return sorted(modules.values(), key=lambda module: getattr(module, "ORDER", 0))
-
-
-def variant_settings(variants: Names) -> list[type]:
-    return [module.Settings for module in import_variants(variants) if hasattr(module, "Settings")]
-
-
-def with_variant_settings(schema: type, variants: Names, given: Iterable[str] = ()) -> type:
-    """`schema` and the variants' settings as one dataclass. A `given` key of a variant that is off is an error."""
-    extras = variant_settings(variants)
-    combined = make_dataclass(schema.__name__, [], bases=(*extras, schema)) if extras else schema
-    for key in set(given) - {entry.name for entry in fields(combined)}:
-        for name in all_variants():
-            if key in model_settings(name):
-                raise UserError(f"{key} is a setting of the variant {name}. Switch that on with --variants={name}")
-    return combined
-
-
-def model_settings(variants: Names) -> list[str]:
+def model_settings(variants: str | list[str]) -> list[str]:
     return [entry.name for entry in fields(with_variant_settings(ModelConfig, variants))]
 
 
-def build_model(settings: Values, weights: Mapping[str, torch.Tensor] | None = None, added: Names = "") -> Transformer:
+def build_model(settings: Values, weights: dict[str, Tensor] | None = None, added: str | list[str] = "") -> Transformer:
     """With stored `weights`, if any. The variants that are `added` to a trained model are applied on top of those."""
     variants = settings.get("variants", "")
-    schema, late = with_variant_settings(ModelConfig, variants), import_variants(added)
+    schema, late = with_variant_settings(ModelConfig, variants), _modules(added)
     try:
         config = schema(**{key: settings[key] for key in model_settings(variants) if key in settings})
         model = Transformer(config)
-        for module in import_variants(variants):
+        for module in _modules(variants):
             if module not in late:
                 module.apply(model, config)
         if not model.embedding.weight.is_meta:
@@ -77,7 +49,7 @@ def build_model(settings: Values, weights: Mapping[str, torch.Tensor] | None = N
     return model
 
 
-def _load_weights(model: Transformer, weights: Mapping[str, torch.Tensor]) -> None:
+def _load_weights(model: Transformer, weights: dict[str, Tensor]) -> None:
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:

@@ -8,8 +8,9 @@ import torch
 
 from model import Transformer
 from parts.assembly import build_model, model_settings
-from parts.checkpoint_file import Checkpoint, DamagedCheckpoint, checkpoints_at, is_unfinished, read_file_or_run
+from parts.checkpoint_file import DamagedCheckpoint, checkpoints_at, is_unfinished, read_file_or_run
 from parts.errors import UserError, note
+from parts.files import Checkpoint
 from parts.tokenizers.base import Tokenizer
 from parts.tokenizers.loading import load_tokenizer
 

@@ -1,21 +1,17 @@
 """Reading a checkpoint's file: onto the CPU, checked for damage, and without running any code in it."""
 
 import errno
-import re
 import zipfile
 import zlib
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from parts.errors import UserError, note
+from parts.files import Checkpoint
 
 FORMAT = 2  # the newest that this code reads
-Checkpoint = dict[str, Any]  # train.py's `checkpoint` shows its keys; reading adds "file"
-CHECKPOINT_NAME = re.compile(r"(latest|best|recent_\d{8,}|snapshot_\d{8,})\.pt")
-STAGING = ".replacement"  # the folder within a run where its replacement grows
 
 
 class DamagedCheckpoint(UserError):
@@ -56,12 +52,6 @@ def _load(path: Path, checked: bool, mapped: bool) -> object:
             if is_the_disks_fault or isinstance(error, MemoryError) or "allocate memory" in str(error):
                 raise
             return _load(path, checked, False) if mapped else None  # some file systems cannot map files
-
-
-def checkpoints_in(folder: Path) -> list[Path]:
-    """The files with a checkpoint's name: latest.pt first, and numbered ones newest first."""
-    files = sorted((file for file in folder.glob("*.pt") if CHECKPOINT_NAME.fullmatch(file.name)), reverse=True)
-    return sorted(files, key=lambda file: file.name != "latest.pt")
 
 
 def checkpoints_at(path: Path) -> list[Path]:

@@ -2,62 +2,32 @@
 
 import ctypes
 import math
-import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
 from model import Transformer
-from parts.errors import UserError, note
+from parts.busy_cpu import give_way_when_busy
+from parts.errors import note
 
 # Dense 16-bit TFLOP/s by part of the device's name. The first match counts.
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        has_mps = torch.backends.mps.is_available() and os.environ.get("WORLD_SIZE", "1") == "1"
-        name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
-        if name == "cpu" and (reason := _why_no_gpu()):
-            note(f"warning: using the CPU.{reason}")
-    kind, _, index = name.partition(":")
-    if kind not in ("cpu", "cuda", "mps") or not (index or "0").isdigit():
-        raise UserError(f"device must be auto, cpu, mps, cuda or cuda:N, not {name!r}.")
-    if kind == "cpu":
-        keep_freed_memory(True)
-        return torch.device("cpu")
-    device = torch.device(kind, int(index or 0) + int(os.environ.get("LOCAL_RANK", 0)))
-    if device.index >= (count := getattr(torch, kind).device_count()):
-        way_out = f"Use fewer processes, or --device=cpu.{_why_no_gpu()}"
-        raise UserError(f"there is no {device}: torch sees {count} such devices. {way_out}")
-    if kind == "cuda":
-        _check_kernels(device)
-    return device
+    might_have_gpu = torch.cuda.is_available() or torch.backends.mps.is_available() or shutil.which("nvidia-smi")
+    if name != "cpu" and (name != "auto" or might_have_gpu):
+        from parts.gpus import open_gpu
 
-
-def _why_no_gpu() -> str:
-    if torch.cuda.is_available() or not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
-        return ""
-    if not torch.version.cuda:
-        return " This machine has NVIDIA's driver, but this torch is a CPU build: install one for CUDA."
-    return f" torch sees no GPU: check that nvidia-smi lists one, with a driver for CUDA {torch.version.cuda} or later."
-
-
-def _check_kernels(device: torch.device) -> None:
-    try:
-        torch.ones(1, device=device).add_(1).item()
-    except RuntimeError as error:
-        if "no kernel image" not in str(error):
-            raise
-        raise UserError(
-            f"this build of torch has no kernels for the {torch.cuda.get_device_name(device)}, only for "
-            f"{' '.join(torch.cuda.get_arch_list())}. Install one that has; for a V100, a build for CUDA 12.6."
-        ) from None
+        if device := open_gpu(name):
+            return device
+    keep_freed_memory(True)
+    give_way_when_busy()
+    return torch.device("cpu")
 
 
 def keep_freed_memory(keep: bool) -> None:
@@ -118,20 +88,6 @@ def can_retry_at_lower_scale(scaler: GradScaler, loss: float) -> bool:
 def worth_compiling(device: torch.device, flops_per_process: float) -> bool:
     """Compiling takes about a minute, which a run of a quarter of an hour (a few minutes on a GPU) earns back."""
     return flops_per_process > {"cpu": 3e14, "cuda": 5e15}.get(device.type, float("inf"))
-
-
-@contextmanager
-def compiler_fallback(insist: bool) -> Iterator[None]:
-    """Turns the compiler's failure into a warning, or if the user asked for compiling into a short error."""
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        problem = f"torch.compile failed ({(str(error).strip() or repr(error)).splitlines()[0]})"
-        if insist:
-            raise UserError(f"{problem}. Install what it lacks, or pass --compile=False.") from None
-        note(f"{problem}; going on without it")
 
 
 def flops_per_token(model: Transformer) -> int:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from model import Cache, Context, Transformer
-from parts.devices import compiler_fallback
+from parts.compiler import compiler_fallback
 from parts.errors import note
 from parts.fast_decoding import Int8Linear
 

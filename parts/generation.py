@@ -9,7 +9,8 @@ from torch import Tensor
 
 from model import Cache, Context, Transformer
 from parts.sampling import Sampler, Sampling
-from parts.tokenizers.base import Decoder, Tokenizer
+from parts.tokenizers.base import Tokenizer
+from parts.tokenizers.decoder import Decoder
 
 
 class State(TypedDict):

@@ -25,9 +25,10 @@ from torch.optim import Optimizer
 from configurator import Values
 from model import Transformer
 from parts.assembly import build_model
-from parts.checkpoint_file import Checkpoint, checksum, read_checkpoint
+from parts.checkpoint_file import checksum, read_checkpoint
 from parts.devices import keep_freed_memory
 from parts.errors import UserError
+from parts.files import Checkpoint
 from parts.processes import World
 
 # What a .metadata file is made of. It is a pickle, and anything else in it could run code.

@@ -64,6 +64,11 @@ def hang():
     time.sleep(999)
 
 
+def lose_time_once_training(out_dir, seconds):
+    if out_dir.exists():
+        time.sleep(seconds)
+
+
 def run_out_of_memory():
     torch.empty(2**58)
 

@@ -22,7 +22,8 @@ from test_variants import CASES, NAMES
 
 from model import IGNORE, Cache
 from parts import devices
-from parts.assembly import all_variants, build_model
+from parts.assembly import build_model
+from parts.variant_files import all_variants
 
 DEVICE = os.environ.get("WRENLM_DEVICE", "cpu")
 PROCESSES = torch.cuda.device_count() if DEVICE == "cuda" else 2

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, train
 
 
 @pytest.fixture
@@ -51,3 +51,21 @@ def test_links_between_the_pages_lead_somewhere():
         for target, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text()):
             headings = re.findall("^#+ (.*)", (page.parent / target).read_text(errors="ignore"), re.MULTILINE)
             assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, target)
+
+
+OPTIONAL = """variants bench
+parts/text parts/interop parts/chatting.py parts/generation.py parts/sharding.py parts/gpus.py
+parts/checkpoint.py parts/checkpoint_file.py parts/variant_files.py parts/data/streams.py parts/data/blends.py
+parts/data/conversations.py parts/data/stages.py parts/tokenizers/chat.py parts/training/budget.py
+parts/training/budget_rule.py parts/training/trackers.py parts/training/muon.py parts/training/distributed.py
+parts/training/compiling.py parts/training/start.py parts/training/memory.py"""
+
+
+def test_a_plain_run_needs_none_of_the_optional_parts(fork, dataset, tmp_path):
+    for path in (fork / name for name in OPTIONAL.split()):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+    train(dataset, tmp_path / "run", root=fork)
+    assert (tmp_path / "run" / "finished").exists()

@@ -149,7 +149,7 @@ def test_max_minutes_belongs_to_one_invocation(dataset, tmp_path):
 
 def test_max_minutes_does_not_restart_with_torchruns_workers(dataset, tmp_path):
     (tmp_path / "wrenlm_clock").write_text(f"{time.monotonic() - 3600}\n")  # left by the first attempt, an hour ago
-    env = {"TORCHELASTIC_ERROR_FILE": str(tmp_path / "attempt_1" / "0" / "error.json")}
+    env = {"TORCHELASTIC_RUN_ID": "1", "TORCHELASTIC_ERROR_FILE": str(tmp_path / "attempt_1" / "0" / "error.json")}
     assert "stopped at step 1," in train(dataset, tmp_path / "run", max_minutes=59, env=env).out
 
 

@@ -4,7 +4,7 @@ import transformers
 from helpers import column, randomised, start_training, train
 
 from parts.assembly import build_model
-from parts.training.muon import Muon, orthogonalise
+from parts.training.muon import Muon, orthogonalise, orthogonalise_squares
 from train import Settings, _build_optimizer, learning_rate_at
 
 
@@ -38,6 +38,24 @@ def test_orthogonalise_keeps_the_singular_vectors_and_evens_the_values():
         core = u.mT @ orthogonalise(matrices, torch.float32) @ vh.mT
         torch.testing.assert_close(core, torch.eye(16).expand(3, -1, -1), atol=0.35, rtol=0)
         torch.testing.assert_close(core.triu(1), torch.zeros_like(core), atol=1e-4, rtol=0)
+
+
+def test_split_into_squares_a_part_with_a_faint_gradient_moves_as_far_as_the_others():
+    matrices = torch.randn(2, 40, 16) * torch.tensor([1e-3] * 16 + [1.0] * 24)[:, None]
+    split = orthogonalise_squares(matrices, torch.float32)
+    parts = [orthogonalise(part, torch.float32) for part in matrices.split(16, dim=1)]
+    torch.testing.assert_close(split, torch.cat(parts, dim=1) * (16 / 40) ** 0.5, atol=1e-3, rtol=0)
+    assert split[:, :16].norm() > 10 * orthogonalise(matrices, torch.float32)[:, :16].norm()
+
+
+@pytest.mark.parametrize(
+    ("settings", "std"), [({}, 0.02 / 8**0.5), ({"optimizer": "muon"}, 0), ({"out_std": 0.1}, 0.1)]
+)
+def test_output_layers_start_as_gpt2s_except_with_muon(settings, std):
+    block = build_model(vars(Settings(**settings))).blocks[0]
+    assert [layer.out.weight.std().item() for layer in (block.attention, block.mlp)] == pytest.approx(
+        [std] * 2, rel=0.05
+    )
 
 
 def test_muon_follows_torchs_muon_and_adamw():

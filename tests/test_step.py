@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from model import IGNORE
 from parts import devices
 from parts.assembly import build_model
+from parts.errors import UserError
 from parts.training import memory
 from parts.training.chunks import ScoreInChunks
 from parts.training.compiling import pad_vocabulary
@@ -186,7 +187,7 @@ def test_a_card_without_kernels_and_an_unseen_card_get_a_message(tmp_path, monke
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla V100")
     monkeypatch.setattr(torch, "ones", no_kernel)
-    with pytest.raises(devices.UserError, match="no kernels for the Tesla V100"):
+    with pytest.raises(UserError, match="no kernels for the Tesla V100"):
         devices.choose_device("cuda")
 
 

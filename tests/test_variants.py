@@ -7,12 +7,14 @@ import torch
 from helpers import assert_close_runs, assert_same_run, column, randomised, start_training, train
 
 from model import Cache
-from parts.assembly import all_variants, build_model
+from parts.assembly import build_model
+from parts.variant_files import all_variants
 
 # Settings that reach more of a variant's code than its defaults do.
 OPTIONS = {
     "latent": {"d_query_latent": 8, "n_kv_head": 1, "window": 7, "qk_norm": True},
     "oscillators": dict.fromkeys(("rings", "controllers", "specialists", "fractal_seed"), True),
+    "speedrun": {"shortlist": 16, "ngram_rows": 512},
     "classic": {"positions": "sinusoidal"},
 }
 

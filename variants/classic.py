@@ -65,7 +65,7 @@ class GeluMLP(nn.Module):
         super().__init__()
         self.approximate = "none" if config.exact_gelu else "tanh"
         self.up = linear(config.n_embd, config.mlp_hidden, config.init_std, bias=True)
-        self.out = linear(config.mlp_hidden, config.n_embd, 0.0, bias=True)
+        self.out = linear(config.mlp_hidden, config.n_embd, config.out_std, bias=True)
 
     def units(self, x: Tensor, ctx: Context) -> Tensor:
         return F.gelu(self.up(x), approximate=self.approximate)

@@ -42,7 +42,7 @@ class LatentAttention(nn.Module):
         if rank:
             self.query_down, self.query_norm = linear(width, rank, std), nn.RMSNorm(rank, eps)
         self.query = linear(rank or width, config.n_head * self.head_dim, std)
-        self.out = linear(config.n_head * self.head_dim, width, 0.0)
+        self.out = linear(config.n_head * self.head_dim, width, config.out_std)
         if config.qk_norm:
             self.q_norm, self.k_norm = nn.RMSNorm(self.head_dim, eps), nn.RMSNorm(self.head_dim, eps)
 

@@ -100,7 +100,7 @@ class Oscillators(nn.Module):
         self.phase_and_frequency = linear(config.n_embd, 2 * count, std)
         self.coupling = nn.Parameter(torch.empty(n_ring))
         self.readout = linear(2 * count, config.mlp_hidden, std)
-        self.out = linear(config.mlp_hidden, config.n_embd, 0.0)
+        self.out = linear(config.mlp_hidden, config.n_embd, config.out_std)
         if config.rings:
             self.cross_coupling = nn.Parameter(torch.empty(n_ring * n_ring))  # flat, so it is not decayed
         if config.controllers:  # for each ring, four tanh units: their slopes, biases and output weights

@@ -86,7 +86,7 @@ class StateSpace(nn.Module):
         self.log_a = nn.Parameter(torch.empty(self.heads))
         self.skip = nn.Parameter(torch.empty(self.heads))  # D
         self.norm = nn.RMSNorm(self.width, config.norm_eps)
-        self.out = linear(self.width, config.n_embd, 0.0)
+        self.out = linear(self.width, config.n_embd, config.out_std)
         self.reset_parameters()
 
     @torch.no_grad()

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from model import IGNORE
-from parts.data.mixture import Mixture
 from parts.data.shards import Source, unscored
 from parts.errors import UserError
 from parts.processes import World
@@ -80,6 +79,31 @@ def _shuffled(size: int, key: str, block: int) -> np.ndarray:
     return values.astype(np.int64)
 
 
+class Mixture:
+    """Shares out the rows of a run. How many of the first n rows a source gets is arithmetic, not state."""
+
+    def __init__(self, ends: list[float], shares: list[list[int]], rows_per_step: int, total_steps: int) -> None:
+        self.ends, self.shares, self.rows_per_step = ends, shares, rows_per_step  # an end and shares for each stage
+        self.first_steps = [0, *(round(end * total_steps) for end in ends[:-1])]
+
+    def stage(self, step: int) -> int:
+        return sum(step >= first for first in self.first_steps) - 1
+
+    def rows_before(self, step: int) -> list[int]:
+        """How many rows each source has given before `step`."""
+        counts = [0] * len(self.shares[0])
+        for first, end, shares in zip(self.first_steps, [*self.first_steps[1:], step], self.shares, strict=True):
+            rows, whole = max(0, min(step, end) - first) * self.rows_per_step, sum(shares)
+            for i, share in enumerate(shares):  # each takes its rounded part of what is left, so no count ever falls
+                taken = (2 * rows * share + whole) // (2 * whole) if share else 0
+                counts[i], rows, whole = counts[i] + taken, rows - taken, whole - share
+        return counts
+
+    def overall_shares(self) -> list[float]:
+        lengths = np.diff([0, *self.ends])
+        return (lengths @ np.array([[share / sum(shares) for share in shares] for shares in self.shares])).tolist()
+
+
 class Data:
     """The sources of a run, and the batches that one process takes from them."""
 
@@ -101,7 +125,12 @@ class Data:
             raise UserError("a window of conversations starts where a conversation does. Leave out --stride.")
         self.windows = [max(0, (tokens.targets - cfg.block_size) // self.stride + 1) for tokens in self.train]
         self.total_steps = math.ceil(cfg.epochs * sum(self.windows) / self.rows_per_step) or cfg.max_iters
-        self.mixture = Mixture(sources, self.windows, cfg.dataset, cfg.curriculum, self.rows_per_step, self.total_steps)
+        stages = [1.0], [[1]]
+        if len(sources) > 1 or cfg.curriculum or isinstance(cfg.dataset, dict):
+            from parts.data.stages import read_stages
+
+            stages = read_stages(cfg.dataset, cfg.curriculum, sources, self.windows)
+        self.mixture = Mixture(*stages, self.rows_per_step, self.total_steps)
         shares = self.mixture.overall_shares()
         for source, tokens, windows, share in zip(sources, self.train, self.windows, shares, strict=True):
             if share and not windows:
@@ -138,10 +167,6 @@ class Data:
         if self.equal_passes and len(batches) < math.ceil(self.rows_per_step / self.world.size / size):
             batches.append(Batch.without_targets(self.cfg.block_size))
         return batches
-
-    def micro_batch_sizes(self) -> set[int]:
-        rows = len(range(self.world.rank, self.rows_per_step, self.world.size))
-        return {min(rows, self.rows_per_pass), rows % self.rows_per_pass} - {0}
 
     def steps(self, first: int, end: float, on_failure: Callable[[Exception], None]) -> Iterator[list[Batch]]:
         """The micro-batches of each step from `first` to `end`, read ahead by a thread and moved to the device.

@@ -1,38 +1,14 @@
-"""Opening the data that a run's settings name: prepared datasets, or streams."""
+"""Opening the data that a run's settings name."""
 
-import shlex
-
-from parts.checkpoint_file import Checkpoint
 from parts.data.batches import Data, DataSettings
 from parts.data.datasets import open_dataset
-from parts.errors import UserError, note
+from parts.files import Checkpoint
 from parts.processes import World
 
 
 def open_data(cfg: DataSettings, world: World, saved: Checkpoint | None = None) -> Data:
-    names = [str(name) for name in cfg.dataset] if isinstance(cfg.dataset, dict) else [cfg.dataset]
-    if not names:
-        raise UserError("dataset is empty. Name one, or map several to weights.")
-    if any(name.startswith("hf:") for name in names):
-        from parts.data.streams import StreamedData
+    if isinstance(cfg.dataset, str) and not (cfg.dataset.startswith("hf:") or cfg.tokenizer or cfg.text_field):
+        return Data(*open_dataset(cfg.dataset), cfg, world)
+    from parts.data.blends import open_blend
 
-        return StreamedData(names, cfg, world, saved)
-    if cfg.text_field:
-        note("warning: --text_field has no effect on a prepared dataset. Give it to prepare.py")
-    given = None
-    if cfg.tokenizer:
-        from parts.data.tokenizer_sources import tokenizer_of_run
-
-        given = tokenizer_of_run(cfg.tokenizer, saved)
-    opened = [open_dataset(name, given) for name in names]
-    if given and not any(tokenizer is given for tokenizer, _ in opened):
-        raise UserError(
-            "--tokenizer is for hf: streams and for other programs' tokens. "
-            "A prepared dataset has its own: give it to prepare.py."
-        )
-    for name, (tokenizer, _) in zip(names, opened, strict=True):
-        if not tokenizer.matches(opened[0][0]):
-            flag = shlex.quote(f"--tokenizer={names[0]}")
-            raise UserError(f"{name} and {names[0]} have different tokenizers. Prepare {name} with {flag}")
-    by_name = {source.name: source for _, sources in opened for source in sources}  # a domain may be named twice
-    return Data(opened[0][0], list(by_name.values()), cfg, world)
+    return open_blend(cfg, world, saved)

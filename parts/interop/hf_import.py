@@ -4,8 +4,9 @@ import re
 
 import torch
 
-from parts.checkpoint_file import Checkpoint
-from parts.errors import UserError, import_extra, note
+from parts.errors import UserError, note
+from parts.extras import import_extra
+from parts.files import Checkpoint
 from parts.interop.architecture import Architecture
 from parts.interop.hf_config import read_config
 from parts.interop.hf_layout import Weights, flip_gpt2_matrices, from_hf, hf_names

@@ -1,21 +1,19 @@
 """nanoGPT's settings and config files: each does here what it does there, or is told what to write in its place."""
 
 import shlex
-from collections.abc import Collection
 
 from configurator import Values
 from parts.data.datasets import find_dataset
 from parts.errors import UserError, note
 
-_ONLY_NANOGPTS = ("always_save_checkpoint", "decay_lr", "bias", "eval_only", "backend")
 # Its train_gpt2.py has no setting that train.py lacks. Any two of these give it away.
 _TRAIN_GPT2 = {"wandb_project": "owt", "wandb_run_name": "gpt2-124M", "lr_decay_iters": 600_000}
 _SHAPE = ("n_layer", "n_head", "n_embd", "block_size")
 
 
-def translate(given: Values, known: Collection[str] = ()) -> Values:
+def translate(given: Values, their_keys: list[str]) -> Values:
     """`given` in train.py's terms. Whatever would run as something else than meant is refused, in one message."""
-    theirs = {key: given[key] for key in _ONLY_NANOGPTS if key in given and key not in known}
+    theirs = {key: given[key] for key in their_keys}
     ours = {key: value for key, value in given.items() if key not in theirs}
     is_new_model = given.get("init_from", "scratch") == "scratch" and not (
         given.get("resume") or given.get("resume_from")

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from configurator import Values
-from parts.checkpoint_file import Checkpoint
 from parts.data.token_folders import read_meta_pickle
 from parts.errors import UserError, note
+from parts.files import Checkpoint
 from parts.interop.architecture import Architecture
 from parts.interop.hf_import import adopt_weights
 from parts.interop.hf_layout import Weights, reorder_rotary

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from model import Transformer
-from parts.errors import UserError, import_extra, note, suggest
+from parts.errors import UserError, note, suggest
+from parts.extras import import_extra
 from parts.interop.boundary import expects_boundary
 from parts.tokenizers.base import Tokenizer
 

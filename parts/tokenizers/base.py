@@ -1,6 +1,5 @@
 """Tokenizers: text to ids and back. Each is one blob of bytes, kept in its dataset and in every checkpoint."""
 
-import codecs
 import hashlib
 from collections.abc import Iterable
 from functools import cached_property
@@ -62,8 +61,11 @@ class Tokenizer:
         raise NotImplementedError
 
     def decode(self, ids: Iterable[int]) -> str:
-        decoder = Decoder(self)
-        return "".join(map(decoder.push, ids)) + decoder.flush()
+        pieces, starts_document = [], True
+        for token in ids:
+            pieces.append(self.pieces[token].removeprefix(b" " if starts_document and self.dummy_prefix else b""))
+            starts_document = token == self.boundary_id
+        return b"".join(pieces).decode(errors="replace")
 
     @property
     def vocab_size(self) -> int:
@@ -95,25 +97,3 @@ class Tokenizer:
 
     def state(self) -> TokenizerState:
         return {"kind": self.kind, "blob": self.blob}
-
-
-class Decoder:
-    """Decodes id by id, holding back the bytes of a character until it is whole."""
-
-    def __init__(self, tokenizer: Tokenizer, starts_document: bool = True) -> None:
-        self.tokenizer, self.starts_document = tokenizer, starts_document
-        self.pending = b""
-
-    def push(self, token: int, skip: int = 0) -> str:
-        """The text that `token` adds, without its first `skip` bytes."""
-        piece = self.tokenizer.pieces[token][skip:]
-        if self.starts_document and self.tokenizer.dummy_prefix:
-            piece = piece.removeprefix(b" ")
-        self.starts_document = token == self.tokenizer.boundary_id
-        text, used = codecs.utf_8_decode(self.pending + piece, "replace", False)
-        self.pending = (self.pending + piece)[used:]
-        return text
-
-    def flush(self) -> str:
-        text, self.pending = self.pending.decode(errors="replace"), b""
-        return text

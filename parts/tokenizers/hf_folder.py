@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from parts.errors import UserError, import_extra, note
+from parts.errors import UserError, note
+from parts.extras import import_extra
 from parts.tokenizers.base import Imported, Tokenizer
 from parts.tokenizers.loading import load_tokenizer
 from parts.tokenizers.sentencepiece import IMPORTED_MARK

@@ -2,68 +2,75 @@
 
 import sys
 from dataclasses import asdict, fields
-from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from configurator import Values, build, check, marked, read_arguments
 from model import ModelConfig
-from parts.assembly import all_variants, model_settings, variant_names, variant_settings, with_variant_settings
+from parts.assembly import with_variant_settings
 from parts.data.batches import Data
-from parts.errors import UserError, note
-from parts.training.start import Start
+from parts.errors import note
+from parts.training.folder import RunFolder
+
+if TYPE_CHECKING:
+    from parts.training.start import Request, Start
 
 _T = TypeVar("_T")
 _Settings = TypeVar("_Settings", bound=ModelConfig)
-_NANOGPTS_SETTINGS = {"always_save_checkpoint", "decay_lr", "bias", "eval_only", "backend"}
 Once = Annotated[_T, "once"]  # a setting of one command, which is never stored
+_SPELT_IN_SEVERAL_WAYS = {"variants", "init_from", "resume", "resume_from", "wandb_project", "wandb_run_name"}
 
 
 def read_command(schema: type[_Settings]) -> tuple[Values, _Settings]:
-    """The settings given, and the defaults with those of them that say where to start.
+    """The settings given, and the defaults with those that say where to start. Stored settings may yet join them."""
+    if {"--help", "-h"} & set(sys.argv):
+        from parts.variant_files import settings_by_variant
 
-    The others cannot be checked yet: stored settings and variants may join them.
-    """
-    shown = all_variants() if {"--help", "-h"} & set(sys.argv) else []
-    given = read_arguments(schema, *(extra for name in shown for extra in variant_settings(name)))
-    known = {entry.name for entry in fields(schema)}
-    given |= check(schema, {key: given[key] for key in given.keys() & known})
-    if given.get("init_from") == "resume":
-        del given["init_from"]
-        given["resume"] = True
-    has_nanogpts_names = given.get("wandb_project") == "owt" or given.get("wandb_run_name") == "gpt2-124M"
-    if has_nanogpts_names or (given.keys() - known) & _NANOGPTS_SETTINGS:
-        from parts.interop.nanogpt_settings import translate
+        read_arguments(schema, *settings_by_variant().values())
+    given = read_arguments(schema)
+    given |= check(schema, {key: given[key] for key in given.keys() & _names(schema)})
+    if given.keys() - (_names(schema) - _SPELT_IN_SEVERAL_WAYS):
+        from parts.training.spellings import in_our_terms
 
-        ours = known | {key for name in all_variants() for key in model_settings(name)}  # a fork may have a `bias`
-        given = translate(given, ours)
-    if given.get("resume_from"):
-        given = {"out_dir": str(Path(given["resume_from"]).parent)} | given | {"resume": True}
-    if given.get("resume") and given.get("overwrite"):
-        raise UserError("--resume and --resume_from continue a run, and --overwrite replaces it. Give only one.")
-    if "variants" in given:
-        given["variants"] = ",".join(variant_names(given["variants"]))
+        given = in_our_terms(given, _names(schema))
     if [key for key in given if key in ("epochs", "max_iters")][-1:] == ["max_iters"]:
         given["epochs"] = 0.0  # of the two ways to give the length, the later counts
     first_needed = marked(schema, "once") | {"device", "timeout_minutes", "out_dir", "init_from", "fsdp"}
     return given, build(schema, {key: given[key] for key in given.keys() & first_needed})
 
 
-def resolve(schema: type[_Settings], given: Values, start: Start) -> _Settings:
-    """The settings, as far as they are known before the data is open."""
-    return build(*_combine(schema, given, start))
+def find_start(asked: "Request", folder: RunFolder) -> "Start | None":
+    """The weights to start from: the run's own, or a model's to fine-tune. None for a new model."""
+    if not (asked.resume or asked.init_from != "scratch" or folder.world.on_main(folder.holds_a_run)):
+        return None
+    from parts.training.start import look_for_weights
+
+    return look_for_weights(asked, folder)
 
 
-def settle(schema: type[_Settings], given: Values, start: Start, data: Data) -> tuple[_Settings, list[str]]:
-    """The final settings, and the names of those that followed others, as min_lr follows learning_rate."""
-    schema, values = _combine(schema, given, start)
-    # An imported model may have more rows than its tokenizer has ids.
-    vocab_size = start.origin["settings"]["vocab_size"] if start.origin else data.tokenizer.vocab_size
+def resolve(schema: type[_Settings], values: Values) -> _Settings:
+    schema = with_variant_settings(schema, values.get("variants", ""))
+    if unknown := values.keys() - _names(schema):
+        from parts.variant_files import refuse_settings_of_variants
+
+        refuse_settings_of_variants(unknown)
+    return build(schema, values)
+
+
+def settle(schema: type[_Settings], values: Values, data: Data, start: "Start | None") -> _Settings:
+    """With the settings that follow from the data. An imported model may have more rows than its tokenizer has ids."""
+    vocab_size = start.origin["settings"]["vocab_size"] if start else data.tokenizer.vocab_size
     if values.get("vocab_size", vocab_size) != vocab_size:
         note(f"vocab_size comes from the dataset and is {vocab_size}; prepare.py's --vocab_size sets it")
-    values |= {"vocab_size": vocab_size, "n_source": len(data.sources), "max_iters": data.total_steps}
-    followed_before = set(start.resumed["followed"]) - given.keys() if start.resumed else set()
-    followed = [e.name for e in fields(schema) if values.get(e.name, e.default) is None or e.name in followed_before]
-    return build(schema, values), followed
+    from_data = {"vocab_size": vocab_size, "n_source": len(data.sources), "max_iters": data.total_steps}
+    return resolve(schema, values | from_data)
+
+
+def followed(cfg: ModelConfig, values: Values, start: "Start | None") -> list[str]:
+    """The settings that follow others, as min_lr follows learning_rate."""
+    before = start.followed if start else set()
+    return [
+        entry.name for entry in fields(cfg) if values.get(entry.name, entry.default) is None or entry.name in before
+    ]
 
 
 def stored_settings(cfg: ModelConfig) -> Values:
@@ -71,12 +78,5 @@ def stored_settings(cfg: ModelConfig) -> Values:
     return {key: value for key, value in asdict(cfg).items() if key not in once}
 
 
-def _combine(schema: type[_Settings], given: Values, start: Start) -> tuple[type[_Settings], Values]:
-    values = dict(given)
-    if start.origin:
-        from parts.training.continuing import with_inherited
-
-        values = with_inherited(schema, given, start.origin, bool(start.resumed))
-    schema = with_variant_settings(schema, values.get("variants", ""), given)
-    known = {entry.name for entry in fields(schema)}
-    return schema, check(schema, {key: value for key, value in values.items() if key in given or key in known})
+def _names(schema: type) -> set[str]:
+    return {entry.name for entry in fields(schema)}

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import Context, Transformer
+from model import Context, Score, Transformer
 from parts import devices
+from parts.compiler import compiler_fallback
 from parts.data.batches import Data
 
 
@@ -27,12 +28,24 @@ def pad_vocabulary(model: Transformer) -> None:
         model.head.__class__ = _PaddedLinear
 
 
-def compile_whole(net: nn.Module, model: Transformer, data: Data, dtype: torch.dtype) -> nn.Module:
+def compile_model(
+    net: nn.Module, model: Transformer, score: Score | None, data: Data, dtype: torch.dtype, sharded: bool, insist: bool
+) -> tuple[nn.Module, Score | None]:
+    """What to call in place of `net`, and the `score` to give it. Unless `insist`, a failure changes neither."""
+    with compiler_fallback(insist):
+        if not sharded:
+            return _compile_whole(net, model, data, dtype), None  # the compiler fuses the loss itself
+        _compile_blocks(model, data.world.device)
+    return net, score
+
+
+def _compile_whole(net: nn.Module, model: Transformer, data: Data, dtype: torch.dtype) -> nn.Module:
     world = data.world
     if world.device.type == "cuda":
         pad_vocabulary(model)
     compiled = cast(nn.Module, torch.compile(net, dynamic=False))
-    for rows in data.micro_batch_sizes():
+    mine = len(range(world.rank, data.rows_per_step, world.size))
+    for rows in {min(mine, data.rows_per_pass), mine % data.rows_per_pass} - {0}:  # each size of pass
         with world.keeping_gradients_local(net):
             with devices.autocast(world.device, dtype):
                 objective = compiled(*data.example(rows), score=None).objective
@@ -40,7 +53,7 @@ def compile_whole(net: nn.Module, model: Transformer, data: Data, dtype: torch.d
     return compiled
 
 
-def compile_blocks(model: Transformer, device: torch.device) -> None:
+def _compile_blocks(model: Transformer, device: torch.device) -> None:
     """For a sharded model, whose weights are gathered between one block and the next."""
     torch.compile(lambda x: x + 1)(torch.zeros(2, device=device))  # a pass that failed half way would hang the others
     for block in model.blocks:

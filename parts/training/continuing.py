@@ -1,16 +1,17 @@
 """Starting from stored weights: which settings are inherited, and which changes are allowed."""
 
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, fields
 
 from configurator import Values, marked
 from model import ModelConfig
-from parts.assembly import import_variants, model_settings, variant_names, with_variant_settings
+from parts.assembly import model_settings, with_variant_settings
 from parts.checkpoint import refuse_unknown_settings
-from parts.checkpoint_file import Checkpoint
 from parts.data.batches import Data
 from parts.errors import UserError, note
+from parts.files import Checkpoint
 from parts.tokenizers.loading import load_tokenizer
+from parts.variant_files import import_variants, variant_names
 
 
 def added_variants(origin: Checkpoint, variants: str) -> list[str]:
@@ -36,7 +37,8 @@ def with_inherited(schema: type, given: Values, origin: Checkpoint, resumed: boo
         )
     else:
         inherited = set()
-    return {key: value for key, value in stored.items() if key in inherited} | given
+    known = inherited & {entry.name for entry in fields(schema)}
+    return {key: value for key, value in stored.items() if key in known} | given
 
 
 def _variants(origin: Checkpoint, given: str, fine_tunes: bool, resumed: bool) -> str:
@@ -57,6 +59,8 @@ def _variants(origin: Checkpoint, given: str, fine_tunes: bool, resumed: bool) -
 def _changes(stored: Values, cfg: ModelConfig) -> dict[str, str]:
     """A setting that did not exist yet counts as having had its default."""
     was = asdict(ModelConfig(**{key: stored[key] for key in stored.keys() & model_settings("")})) | stored
+    if "out_std" not in stored:  # it has had its effect
+        del was["out_std"]
     changed = {key: now for key, now in asdict(cfg).items() if was.get(key, now) != now}
     return {key: f"{key} ({was[key]!r} -> {now!r})" for key, now in changed.items()}
 

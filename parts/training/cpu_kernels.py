@@ -18,7 +18,7 @@ class _CrossEntropy(torch.autograd.Function):
         ctx.counts, ctx.targets = targets != -100, targets.clamp(min=0)[:, None]
         ctx.probabilities = logits.softmax(-1)
         likelihoods = ctx.probabilities.gather(1, ctx.targets)[:, 0]
-        if likelihoods.min() < 1e-30:  # too small to give its logarithm
+        if (likelihoods < 1e-30).any():  # too small to give its logarithm
             return F.cross_entropy(logits, targets, reduction="none")
         return -likelihoods.log() * ctx.counts
 

@@ -8,7 +8,7 @@ import threading
 import time
 import traceback
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -18,14 +18,51 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from parts.processes import World
+from model import Score
+from parts.data.batches import Data
+from parts.devices import autocast
+from parts.errors import UserError
+from parts.processes import Value, World
 
 _ROOT = Path(__file__).parents[2]
 OptimizerState = dict[int, dict[str, object]]
 
 
+class Group(World):
+    def sum(self, tensor: Tensor) -> Tensor:
+        self.advances += 1
+        dist.all_reduce(tensor)
+        return tensor
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.sum(torch.full((), float(flag), device=self.device)))
+
+    def gather(self, value: Value) -> list[Value]:
+        self.advances += 1
+        values = [value] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def on_main(self, action: Callable[[], Value]) -> Value:
+        outcome: Value | UserError = UserError()
+        if self.rank == 0:
+            try:
+                outcome = action()
+            except (UserError, OSError) as error:
+                outcome = UserError(str(error))
+        outcome = self.gather(outcome)[0]
+        if isinstance(outcome, UserError):
+            raise outcome
+        return outcome
+
+    def leave(self) -> None:
+        self.any(False)  # no one hangs up while another still listens
+        if dist.get_backend() == "nccl":  # freeing a gloo group can deadlock, so that is left to the exit
+            dist.destroy_process_group()
+
+
 def join(device: torch.device, timeout_minutes: float) -> World:
-    world, timeout = World(device, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])), timeout_minutes * 60
+    world, timeout = Group(device, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])), timeout_minutes * 60
     backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
     store = _store_of_this_attempt()
     dist.init_process_group(backend, None, timedelta(seconds=timeout), world.size, world.rank, store)
@@ -96,18 +133,6 @@ def _name_the_late(world: World, store: dist.Store, earlier: list[dict], seconds
             print(f"waiting for {seconds:.0f} s: {where}", file=sys.stderr, flush=True)
 
 
-def first_to_fail(explained: bool) -> bool:
-    """Whether this process should print its error: not if it only repeats, or follows from, another's."""
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    with suppress(RuntimeError):
-        store = dist.TCPStore(address, port, timeout=timedelta(seconds=3))
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        if store.add(f"wrenlm/errors/{attempt}", int(explained)) > explained:
-            time.sleep(1)  # torchrun kills everyone once one exits, so let the first finish speaking
-            return False
-    return True
-
-
 @torch.no_grad()
 def copy_from_main(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
@@ -133,7 +158,11 @@ def share_optimizer_state(state: OptimizerState, world: World) -> OptimizerState
     return shared
 
 
-def replicate(model: nn.Module) -> nn.Module:
+def replicate(model: nn.Module, data: Data, dtype: torch.dtype, score: Score | None) -> nn.Module:
     net = DistributedDataParallel(model, gradient_as_bucket_view=True)
     net.broadcast_buffers = False  # they are constants
+    # DDP regroups gradients after its first pass. With that pass behind it, a resumed run rounds as any other.
+    with autocast(data.world.device, dtype):
+        objective = net(*data.example(1), score=score).objective
+    objective.backward()
     return net

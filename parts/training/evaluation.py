@@ -20,10 +20,12 @@ class _Interrupted(Exception):
 
 
 def score_in_chunks(model: Transformer, batch_size: int, scaler: GradScaler | None = None) -> Score | None:
-    """A `score` for model(...) that saves memory, if the logits of such a batch would take much."""
-    most_logits = 2**23 if model.embedding.weight.is_cpu else 2**27
-    rows = max(256, most_logits // model.config.vocab_size)
-    if batch_size * model.config.block_size <= rows:
+    """A `score` for model(...), if the logits of such a batch would take much memory, or on a CPU much of the time."""
+    config, on_cpu = model.config, model.embedding.weight.is_cpu
+    width = getattr(model.head, "scored_width", config.vocab_size) if on_cpu else config.vocab_size
+    rows = max(256, (2**23 if on_cpu else 2**27) // width)
+    head_is_slow = on_cpu and config.vocab_size > 8 * config.n_layer * config.n_embd
+    if batch_size * config.block_size <= (rows // 8 if head_is_slow else rows):
         return None
     from parts.training.chunks import ScoreInChunks
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-from parts.checkpoint_file import CHECKPOINT_NAME, STAGING, Checkpoint, checkpoints_in
-from parts.errors import UserError, note
-from parts.files import link, lock_folder, replacing
+from parts.errors import UserError
+from parts.files import CHECKPOINT_NAME, STAGING, Checkpoint, checkpoints_in, link, lock_folder, replacing
 from parts.processes import World
+from parts.training.progress import UNDER_TORCHRUN
 from parts.training.provenance import record_code
 
 _CONFIG_HEADER = b"# This run's settings, resolved. Usable as a config file."
@@ -34,33 +34,25 @@ class RunFolder(AbstractContextManager):
         """Where this run's files go for now."""
         return self.path / STAGING if self.replaces_a_run else self.path
 
-    def checkpoints(self) -> list[Path]:
-        return checkpoints_in(self.path)
-
     def has_config(self) -> bool:
         config = self.path / "config.py"
         return config.is_file() and config.read_bytes().startswith(_CONFIG_HEADER)
 
-    def open(self, overwrite: bool, is_restart: bool, read_only: bool) -> bool:
-        """Lock a folder that holds a run. Returns whether that run is to be replaced."""
-        if not read_only and (self.checkpoints() or any(self.path.glob(f"{STAGING}*"))):
-            from parts.training.rearranging import complete_replacement
+    def holds_a_run(self) -> bool:
+        return bool(checkpoints_in(self.path)) or any(self.path.glob(f"{STAGING}*"))
 
-            self._take_lock()
-            complete_replacement(self.path)  # if a kill came half way
-        if overwrite and is_restart and self.checkpoints() and not (self.path / STAGING).exists():
-            note(f"warning: this is a restart, so --overwrite is taken as done, and the run in {self.path} goes on")
-            return False
-        return overwrite and bool(self.checkpoints())
+    def take_lock(self) -> None:
+        self._lock = ExitStack()
+        self._lock.enter_context(lock_folder(self.path))
 
     def claim(self) -> None:
         """Lock the folder, and make sure that nothing in it which another program wrote would be replaced."""
         if self._lock is None:
-            self._take_lock()
-            if self.checkpoints():
+            self.take_lock()
+            if checkpoints_in(self.path):
                 raise UserError(f"another run has just saved to {self.path}. Choose another --out_dir.")
         is_a_run = self.has_config()
-        if self.checkpoints():
+        if checkpoints_in(self.path):
             from parts.training.rearranging import clear_the_way
 
             is_a_run = clear_the_way(self.path, is_a_run)
@@ -71,6 +63,7 @@ class RunFolder(AbstractContextManager):
 
     def begin(self, step: int | None, settings: Mapping[str, object]) -> None:
         """Make the folder ready to go on from `step`, or with None to hold a new run."""
+        self.claim()
         self.current.mkdir(exist_ok=True)
         (self.path / "finished").unlink(missing_ok=True)
         for leftover in self.path.glob("*.pt.tmp"):
@@ -86,6 +79,10 @@ class RunFolder(AbstractContextManager):
                 if (match := re.match(rb'\{"step": (\d+).*\}\r?\n', line)) and int(match[1]) < (step or 0):
                     file.write(line)
         record_code(self.current / "code", step or 0, str(settings["variants"]))
+        if UNDER_TORCHRUN:
+            from parts.training.launcher import mark_as_begun
+
+            mark_as_begun()
 
     def save(self, checkpoint: Checkpoint, is_best: bool, is_snapshot: bool, keep_last: int) -> None:
         """Write the checkpoint once, in the background, and give the file each name that is due. latest.pt is last."""
@@ -115,10 +112,6 @@ class RunFolder(AbstractContextManager):
     def __exit__(self, *error: object) -> None:
         with suppress(UserError, OSError):  # whatever ended the run is the error to report
             self._wait()
-
-    def _take_lock(self) -> None:
-        self._lock = ExitStack()
-        self._lock.enter_context(lock_folder(self.path))
 
     def _wait(self) -> None:
         saving, self._saving = self._saving, None

@@ -93,6 +93,7 @@ class Log(AbstractContextManager):
         if self.settings["curriculum"]:
             record["stage"] = self.data.mixture.stage(progress.step - 1)
         if self.bar is not None:
+            self.bar.total = self.settings["max_iters"]  # which a budget corrects
             self.bar.update()
         if progress.skipped_in_a_row:
             self._say(f"step {progress.step} skipped: its loss or gradients are not finite")

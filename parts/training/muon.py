@@ -24,6 +24,18 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     return x.mT if tall else x
 
 
+def orthogonalise_squares(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """The same for each square of tall matrices on its own, so that queries, keys and values learn equally fast.
+
+    The result is scaled to the size of `orthogonalise`'s.
+    """
+    count, rows, columns = matrices.shape
+    if rows <= columns:
+        return orthogonalise(matrices, dtype)
+    squares = F.pad(matrices, (0, 0, 0, -rows % columns)).reshape(-1, columns, columns)
+    return orthogonalise(squares, dtype).reshape(count, -1, columns)[:, :rows] * (columns / rows) ** 0.5
+
+
 def _in_shares(work: Callable[[Tensor], Tensor], matrices: Tensor, rows: int) -> Tensor:
     """work(matrices), where every process has them all and so need do only its share."""
     if not dist.is_initialized():
@@ -50,7 +62,7 @@ class Muon(torch.optim.Optimizer):
     found_inf: Tensor | None = None
 
     def __init__(self, groups: list[Group], momentum: float, betas: tuple[float, float], dtype: torch.dtype) -> None:
-        super().__init__(groups, {"momentum": momentum, "betas": betas, "muon": False, "fused": True})
+        super().__init__(groups, {"momentum": momentum, "betas": betas, "eps": 1e-8, "muon": False, "fused": True})
         self.dtype = dtype
         self.share_work: Callable[[Callable[[Tensor], Tensor], Tensor, int], Tensor] = _in_shares
 
@@ -90,7 +102,8 @@ class Muon(torch.optim.Optimizer):
         averages = torch.stack(stored).lerp_(gradients, go * (1 - momentum))
         torch._foreach_copy_(stored, averages.unbind())
         nesterov = gradients.lerp_(averages, momentum)
-        directions = self.share_work(lambda matrices: orthogonalise(matrices, self.dtype), nesterov, rows)
+        work = orthogonalise_squares if group.get("split") else orthogonalise
+        directions = self.share_work(lambda matrices: work(matrices, self.dtype), nesterov, rows)
         updates = nesterov.copy_(directions).mul_(go * -lr * max(1, rows / columns) ** 0.5)
         local_weights = [_local(weight) for weight in weights]
         if group["weight_decay"]:
@@ -111,7 +124,7 @@ class Muon(torch.optim.Optimizer):
             beta2=group["betas"][1],
             lr=group["lr"],
             weight_decay=group["weight_decay"],
-            eps=1e-8,
+            eps=group["eps"],
             amsgrad=False,
             maximize=False,
         )

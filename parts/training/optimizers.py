@@ -1,7 +1,7 @@
 """The optimizers other than train.py's AdamW: Muon, and any suitable class of torch.optim."""
 
 import inspect
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import nn
@@ -22,6 +22,7 @@ class OptimizerSettings(Protocol):
     beta2: float
     muon_lr: float
     muon_momentum: float
+    muon_split: bool
 
     @property
     def dtype(self) -> str: ...
@@ -56,9 +57,15 @@ def _build_muon(model: Transformer, groups: list[Group], cfg: OptimizerSettings)
     matrices, vectors = groups
     layers = set(model.modules()) - set(model.head.modules())
     hidden = {layer.weight for layer in layers if isinstance(layer, nn.Linear)}
-    for_muon = {"params": [p for p in matrices["params"] if p in hidden], "muon": True}
-    for_adamw = {"params": [p for p in matrices["params"] if p not in hidden]}
-    groups = [matrices | for_muon | {"lr_scale": cfg.muon_lr / cfg.learning_rate}, matrices | for_adamw, vectors]
+    own_options = {layer.weight: layer.adam_options for layer in layers if hasattr(layer, "adam_options")}
+    for_muon = {"params": [p for p in matrices["params"] if p in hidden], "muon": True, "split": cfg.muon_split}
+    others = [p for p in matrices["params"] if p not in hidden]
+    groups = [
+        matrices | for_muon | {"lr_scale": cfg.muon_lr / cfg.learning_rate},
+        matrices | {"params": [p for p in others if p not in own_options]},
+        vectors,
+        *(matrices | {"params": [p]} | cast(Group, own_options[p]) for p in others if p in own_options),
+    ]
     device = model.embedding.weight.device
     fast_bf16 = cfg.dtype != "float32" and choose_dtype("auto", device) == torch.bfloat16
     muon = Muon(groups, cfg.muon_momentum, (cfg.beta1, cfg.beta2), torch.bfloat16 if fast_bf16 else torch.float32)

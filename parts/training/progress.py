@@ -6,26 +6,11 @@ import signal
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import FrameType
 from typing import Protocol
 
-_IMPORTED = time.monotonic()
-
-
-def launch_file(name: str) -> Path | None:
-    """A file in torchrun's own folder, which lasts over its restarts and no longer."""
-    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))  # FOLDER/attempt_0/RANK/error.json
-    return error_file.parents[2] / f"wrenlm_{name}" if error_file.name == "error.json" else None
-
-
-def _launch_time() -> float:
-    """When the command began, on the monotonic clock. A restart by torchrun is still the same command."""
-    if not (file := launch_file("clock")):
-        return _IMPORTED
-    with open(file, "a") as times:
-        times.write(f"{_IMPORTED}\n")
-    return float(file.read_text().split()[0])
+STARTED = time.monotonic()
+UNDER_TORCHRUN = "TORCHELASTIC_RUN_ID" in os.environ
 
 
 class Schedule(Protocol):
@@ -60,9 +45,6 @@ class Progress:
             if val_loss < self.best_loss:
                 self.best_loss, self.best_step, self.evaluations_since_best = val_loss, self.step, 0
 
-    def forget_best(self) -> None:
-        self.best_loss, self.best_step, self.evaluations_since_best = math.inf, -1, 0
-
     def every(self, interval: int) -> bool:
         return interval > 0 and self.step > 0 and self.step % interval == 0
 
@@ -77,10 +59,14 @@ class StopRequest:
     """True once a signal, the clock or failing data asks this process to save and leave."""
 
     def __init__(self, max_minutes: float) -> None:
-        self.deadline = _launch_time() + 60 * max_minutes if max_minutes else math.inf
+        began, self.launcher = STARTED, None
+        if UNDER_TORCHRUN:
+            from parts.training import launcher
+
+            began, self.launcher = launcher.launch_time(STARTED), os.getppid()
+        self.deadline = began + 60 * max_minutes if max_minutes else math.inf
         self.signals: set[int] = set()
         self.error: Exception | None = None
-        self.launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP", "SIGQUIT"):
             number = getattr(signal, name, None)
             if number and not (name in ("SIGHUP", "SIGQUIT") and signal.getsignal(number) == signal.SIG_IGN):  # nohup
@@ -97,10 +83,6 @@ class StopRequest:
     def fail(self, error: Exception) -> None:
         """Stop, and raise `error` once the run is saved."""
         self.error = self.error or error
-
-    def raise_error(self) -> None:
-        if self.error:
-            raise self.error
 
     def __bool__(self) -> bool:
         orphaned = self.launcher not in (None, os.getppid())  # a killed torchrun leaves its workers running

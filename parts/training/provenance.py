@@ -10,14 +10,12 @@ import numpy
 import sentencepiece
 import torch
 
-from parts.assembly import variant_names
-
 _ROOT = Path(__file__).parents[2]
 
 
 def record_code(folder: Path, step: int, variants: str) -> None:
     """Into folder/STEP, unless the latest record says the same."""
-    sources = ["model.py", "train.py", *(f"variants/{name}.py" for name in variant_names(variants))]
+    sources = ["model.py", "train.py", *(f"variants/{name}.py" for name in variants.split(",") if name)]
     versions = {package.__name__: package.__version__ for package in (torch, numpy, sentencepiece)}
     about = {"commit": _git("rev-parse", "HEAD").decode().strip() or None, "python": platform.python_version()}
     files = {name: (_ROOT / name).read_bytes() for name in sources}

@@ -8,9 +8,9 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from parts.checkpoint_file import STAGING, Checkpoint, DamagedCheckpoint, checkpoints_in, read_checkpoint
+from parts.checkpoint_file import DamagedCheckpoint, read_checkpoint
 from parts.errors import UserError, note
-from parts.files import link
+from parts.files import STAGING, Checkpoint, checkpoints_in, link
 
 BRANCH_FILE = "branched_from"
 _READY = STAGING + ".ready"  # its name once the run that it replaces is gone

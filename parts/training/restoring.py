@@ -1,5 +1,6 @@
 """Reading the checkpoint that a run starts from, and putting its state back."""
 
+import math
 from pathlib import Path
 from typing import Protocol
 
@@ -8,8 +9,9 @@ from torch.optim import Optimizer
 
 from configurator import Values
 from parts.checkpoint import open_checkpoint
-from parts.checkpoint_file import Checkpoint, DamagedCheckpoint, read_checkpoint
+from parts.checkpoint_file import DamagedCheckpoint, read_checkpoint
 from parts.errors import UserError, note
+from parts.files import Checkpoint, checkpoints_in
 from parts.processes import World
 from parts.training.folder import RunFolder
 from parts.training.progress import Progress, Schedule
@@ -36,7 +38,7 @@ def read(file: Path, sharded: bool) -> Checkpoint:
 def newest(folder: RunFolder, sharded: bool) -> Checkpoint | None:
     """The furthest intact checkpoint, if the folder has any."""
     steps, damage = {}, []
-    for file in folder.checkpoints():
+    for file in checkpoints_in(folder.path):
         try:
             steps[file] = read_checkpoint(file, peek=True)["step"]
         except DamagedCheckpoint as error:
@@ -63,7 +65,7 @@ def has_yet_to_go_back(name: str, folder: RunFolder, is_restart: bool) -> bool:
         if is_restart:
             note("warning: this is a restart, so --resume_from is taken as done, and the run goes on from its latest")
         return not is_restart
-    if not folder.checkpoints():
+    if not checkpoints_in(folder.path):
         return True
     if not (branch.is_file() and branch.read_text("utf-8") == str(file.resolve())):
         raise UserError(f"{folder.path} holds another run. Branch from {name} into a new --out_dir.")
@@ -89,7 +91,7 @@ def stored_progress(saved: Checkpoint, mix: object, goes_back: bool, folder: Run
 def forget_best(progress: Progress, folder: RunFolder, reason: str) -> None:
     if progress.best_step >= 0:
         note(f"{reason}, so the best val_loss and the patience are counted afresh")
-        progress.forget_best()
+        progress.best_loss, progress.best_step, progress.evaluations_since_best = math.inf, -1, 0
         folder.best_is_stale = True
 
 

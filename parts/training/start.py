@@ -1,7 +1,6 @@
-"""Where a run starts from: nothing, a checkpoint of its own, or another model to fine-tune."""
+"""Starting from stored weights: a checkpoint of the run's own, or another model to fine-tune."""
 
-import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, cast
 
@@ -10,11 +9,14 @@ from torch.optim import Optimizer
 
 from configurator import Values
 from model import ModelConfig, Transformer
-from parts.checkpoint_file import Checkpoint
+from parts.assembly import build_model
+from parts.checkpoint import check_probe
 from parts.data.batches import Data
-from parts.errors import UserError
+from parts.errors import UserError, note
+from parts.files import STAGING, Checkpoint, checkpoints_in
+from parts.training import continuing, launcher, rearranging, restoring
 from parts.training.folder import RunFolder
-from parts.training.progress import Progress, launch_file
+from parts.training.progress import Progress
 
 
 class Request(Protocol):
@@ -28,112 +30,117 @@ class Request(Protocol):
 
 @dataclass
 class Start:
-    origin: Checkpoint | None = None  # whose weights the run begins with. Only rank 0 has its tensors
-    resumed: Checkpoint | None = None  # the same, if it is the run's own
-    goes_back: bool = False  # to a checkpoint named by --resume_from
-    source: dict[str, str | int] | None = None  # the name and context length of the model that is being fine-tuned
+    folder: RunFolder
+    origin: Checkpoint  # whose weights the run begins with. Only rank 0 has its tensors
+    is_own: bool  # the run's own checkpoint, and not a model to fine-tune
+    goes_back: bool  # to a checkpoint named by --resume_from
+    source: dict[str, str | int] | None  # the name and context length of the model that is being fine-tuned
+    followed: set[str] = field(default_factory=set)  # settings that followed others, and are still not given
+
+    @property
+    def resumed(self) -> Checkpoint | None:
+        return self.origin if self.is_own else None
 
     @property
     def save_is_owed(self) -> bool:
         """A save writes latest.pt last, so a run that goes on from another file has yet to write it."""
-        return self.resumed is not None and self.resumed["file"].name != "latest.pt" and not self.goes_back
+        return self.is_own and self.origin["file"].name != "latest.pt" and not self.goes_back
+
+    def inherit(self, schema: type, given: Values) -> Values:
+        """`given`, and the stored settings that need not be typed."""
+        self.followed = set(self.origin["followed"]) - given.keys() if self.is_own else set()
+        return continuing.with_inherited(schema, given, self.origin, self.is_own)
+
+    def has_work_left(self, progress: Progress, cfg: ModelConfig) -> bool:
+        is_saved = self.is_own and not (self.save_is_owed or self.goes_back)
+        return not (is_saved and restoring.has_nothing_to_do(progress, cast(restoring.Ending, cfg), self.folder))
+
+    def progress(self, fresh: Progress, cfg: ModelConfig, data: Data) -> Progress:
+        """Where the run stands. Refuses settings that do not fit its weights."""
+        if not self.is_own:
+            continuing.check_fine_tuning(self.origin, cfg, data)
+            return fresh
+        continuing.check_continuation(self.origin, cfg, data)
+        mix = data.state(self.origin["step"])["mix"]
+        return restoring.stored_progress(self.origin, mix, self.goes_back, self.folder)
+
+    def added_variants(self, settings: Values) -> list[str]:
+        return continuing.added_variants(self.origin, settings["variants"])
+
+    def build_model(self, settings: Values) -> Transformer:
+        """On the CPU. Only rank 0's has the stored weights."""
+        if "shards" in self.origin:
+            from parts.sharding import gather_tensors
+
+            self.folder.world.on_main(lambda: gather_tensors(self.origin, ("model", "optimizer")))
+        return build_model(settings, self.origin.pop("model", None), self.added_variants(settings))
+
+    def restore(
+        self, model: Transformer, optimizer: Optimizer, scaler: GradScaler, settings: Values, progress: Progress
+    ) -> None:
+        """Check the stored weights against this code, and give a resumed run its optimizer's state."""
+        if not check_probe(model, self.origin):
+            restoring.forget_best(progress, self.folder, "the model has changed")
+        if self.is_own:
+            restoring.restore_optimizer(self.origin, optimizer, scaler, settings, self.folder.world)
+
+    def enter_folder(self, progress: Progress, next_rate: float, warmup_iters: int) -> None:
+        """Say where a resumed run goes on from, and make that checkpoint the folder's latest."""
+
+        def go_back() -> None:
+            self.folder.claim()
+            rearranging.go_back(self.origin, self.folder.path)
+
+        if self.is_own:
+            restoring.describe_resumption(progress, self.folder, next_rate, progress.step < warmup_iters)
+        if self.goes_back:
+            self.folder.world.on_main(go_back)
 
 
-def find_start(asked: Request, folder: RunFolder) -> Start:
+def look_for_weights(asked: Request, folder: RunFolder) -> Start | None:
     """Only rank 0 reads the folder, so other machines need not share it."""
-    found: list[Start] = []
+    found: list[Start | None] = []
 
-    def look() -> Start:
-        found.append(_look(asked, folder))
-        start = found[0]
-        outline = start.origin and {
-            key: part for key, part in start.origin.items() if key not in ("model", "optimizer")
-        }
-        return Start(outline, start.resumed and outline, start.goes_back, start.source)
+    def outline() -> tuple | None:
+        found.append(start := _look(asked, folder))
+        if not start:
+            return None
+        without_tensors = {key: part for key, part in start.origin.items() if key not in ("model", "optimizer")}
+        return without_tensors, start.is_own, start.goes_back, start.source
 
-    folder.replaces_a_run = folder.world.on_main(lambda: folder.open(asked.overwrite, _is_restart(), asked.dry_run))
-    outline = folder.world.on_main(look)
-    return found[0] if found else outline
+    folder.replaces_a_run = folder.world.on_main(lambda: _open_folder(asked, folder))
+    shared = folder.world.on_main(outline)
+    if found:
+        return found[0]
+    return Start(folder, *shared) if shared else None
 
 
-def _look(asked: Request, folder: RunFolder) -> Start:
-    if not (asked.resume or asked.init_from != "scratch" or (folder.checkpoints() and not folder.replaces_a_run)):
-        return Start()
-    from parts.training import restoring
+def _open_folder(asked: Request, folder: RunFolder) -> bool:
+    """Lock a folder that holds a run. Returns whether that run is to be replaced."""
+    if folder.holds_a_run() and not asked.dry_run:
+        folder.take_lock()
+        rearranging.complete_replacement(folder.path)  # if a kill came half way
+    replaces = asked.overwrite and bool(checkpoints_in(folder.path))
+    if replaces and launcher.is_restart() and not (folder.path / STAGING).exists():
+        note(f"warning: this is a restart, so --overwrite is taken as done, and the run in {folder.path} goes on")
+        return False
+    return replaces
 
-    sharded = asked.fsdp and folder.world.size > 1
-    goes_back = bool(asked.resume_from) and restoring.has_yet_to_go_back(asked.resume_from, folder, _is_restart())
+
+def _look(asked: Request, folder: RunFolder) -> Start | None:
+    sharded, back = asked.fsdp and folder.world.size > 1, asked.resume_from
+    goes_back = bool(back) and restoring.has_yet_to_go_back(back, folder, launcher.is_restart())
     saved: Checkpoint | None
     if goes_back:
-        saved = restoring.read(Path(asked.resume_from).expanduser(), sharded)
+        saved = restoring.read(Path(back).expanduser(), sharded)
     else:
         saved = None if folder.replaces_a_run else restoring.newest(folder, sharded)
     if saved:
-        return Start(saved, saved, goes_back, saved.get("source"))
+        return Start(folder, saved, True, goes_back, saved.get("source"))
     if asked.resume:
         raise UserError(f"{folder.path} has no checkpoint to resume. Check --out_dir, or drop --resume.")
+    if asked.init_from == "scratch":
+        return None
     origin = restoring.model_to_fine_tune(asked.init_from, folder)
     source = origin.get("source") or {"name": asked.init_from, "block_size": origin["settings"]["block_size"]}
-    return Start(origin, source=source)
-
-
-def starting_progress(start: Start, cfg: ModelConfig, data: Data, folder: RunFolder) -> Progress | None:
-    """Where the run stands, or None if it has nothing left to do. Refuses settings that do not fit its weights."""
-    if start.origin:
-        from parts.training import continuing, restoring
-
-        if saved := start.resumed:
-            continuing.check_continuation(saved, cfg, data)
-            progress = restoring.stored_progress(saved, data.state(saved["step"])["mix"], start.goes_back, folder)
-            is_saved = not (start.save_is_owed or start.goes_back)
-            return (
-                None
-                if is_saved and restoring.has_nothing_to_do(progress, cast(restoring.Ending, cfg), folder)
-                else progress
-            )
-        continuing.check_fine_tuning(start.origin, cfg, data)
-    return Progress(eval_rows=data.cfg.eval_iters * data.cfg.batch_size)
-
-
-def restore(
-    start: Start,
-    model: Transformer,
-    optimizer: Optimizer,
-    scaler: GradScaler,
-    settings: Values,
-    progress: Progress,
-    folder: RunFolder,
-    next_rate: float,
-) -> None:
-    """Check stored weights against this code, and give a resumed run its optimizer's state."""
-    if start.origin:
-        from parts.checkpoint import check_probe
-        from parts.training import restoring
-
-        if not check_probe(model, start.origin):
-            restoring.forget_best(progress, folder, "the model has changed")
-        if start.resumed:
-            restoring.describe_resumption(progress, folder, next_rate, progress.step < settings["warmup_iters"])
-            restoring.restore_optimizer(start.resumed, optimizer, scaler, settings, folder.world)
-
-
-def take_folder(start: Start, folder: RunFolder, settings: Values) -> None:
-    """Make the folder ready for the run. Nothing is written before this."""
-
-    def take() -> None:
-        folder.claim()
-        if start.resumed and start.goes_back:
-            from parts.training.rearranging import go_back
-
-            go_back(start.resumed, folder.path)
-        folder.begin(start.resumed["step"] if start.resumed else None, settings)
-        if marker := launch_file("began"):
-            marker.touch()
-
-    folder.world.on_main(take)
-
-
-def _is_restart() -> bool:
-    """Whether torchrun or SLURM, not a person, started this again. torchrun does not count another node's failure."""
-    counted = any(os.environ.get(f"{name}_RESTART_COUNT", "0") not in ("", "0") for name in ("TORCHELASTIC", "SLURM"))
-    return counted or ((marker := launch_file("began")) is not None and marker.exists())
+    return Start(folder, origin, False, False, source)

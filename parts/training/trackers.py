@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from configurator import Values
-from parts.errors import import_extra, note
+from parts.errors import note
+from parts.extras import import_extra
 from parts.training.folder import RunFolder
 
 

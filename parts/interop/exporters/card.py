@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-from parts.checkpoint_file import Checkpoint
+from parts.files import Checkpoint
 from parts.interop.architecture import Architecture
 from parts.tokenizers.base import Tokenizer
 

@@ -5,7 +5,8 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from parts.errors import UserError, import_extra, note
+from parts.errors import UserError, note
+from parts.extras import import_extra
 from parts.interop.exporters import Export, refuse, splitting_rule
 from parts.interop.exporters.hf_tokenizer import build_encoder
 from parts.interop.hf_config import read_config, write_config

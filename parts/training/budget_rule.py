@@ -1,0 +1,229 @@
+"""The formulas behind --budget_minutes: from a machine's speed and the data's size to a model and its recipe.
+
+"Measured" is on two CPU cores, with models of up to a million parameters; docs/budget.md has the runs. Larger runs
+follow the published laws that are named here, and have not been tried.
+"""
+
+import math
+from dataclasses import dataclass
+
+from configurator import Values
+
+SHORTEST_CONTEXT, CONVERSATION_CONTEXT = 16, 512
+_SHAPE = ("n_layer", "n_head", "n_embd", "mlp_hidden", "block_size", "tie_embeddings")
+TIMED = (*_SHAPE, "batch_size", "gradient_accumulation_steps", "dropout", "compile")  # a step's time depends on these
+CHOICES = (
+    *TIMED,
+    *("rope_theta", "init_std", "max_iters", "schedule", "warmup_iters", "decay_fraction", "min_lr"),
+    *("optimizer", "learning_rate", "beta1", "beta2", "weight_decay", "muon_lr", "muon_momentum", "muon_split"),
+    *("eval_interval", "eval_iters", "log_interval"),
+)
+_WIDTHS = (32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096)
+
+
+@dataclass
+class Situation:
+    fixed: Values  # the settings that the user gave, or that a fine-tuned model brings
+    seconds: float  # for training
+    flops_per_second: float  # of all processes together, as flops_per_token counts them
+    fresh_tokens: float  # until a source repeats
+    longest_context: float  # that the data or the fine-tuned model allows
+    vocab_size: int
+    conversations: bool
+    processes: int
+    on_cpu: bool
+    memory: float  # bytes a process
+
+    @property
+    def fine_tunes(self) -> bool:
+        return self.fixed.get("init_from", "scratch") != "scratch"
+
+    def has_variant(self, name: str) -> bool:
+        return name in self.fixed.get("variants", "").split(",")
+
+
+def choose(s: Situation) -> Values:
+    """A value for each of CHOICES that applies and is not fixed."""
+    # 1. The largest model that still gets the tokens that it needs, and that fits in memory.
+    shapes = [_shape(width, s) for width in _WIDTHS]
+    fitting = [shape for shape in shapes if _tokens(shape, s) >= _tokens_needed(shape, s) and _fits(shape, s)]
+    values = fitting[-1] if fitting else shapes[0]
+    # 2. Its steps. 3. What it takes to repeat the text that often. 4. Rates. 5. How often to look and save.
+    values |= _steps(values, s) | s.fixed
+    values |= _regularisation(values, s) | s.fixed
+    values |= _rates(values, s) | s.fixed
+    values |= _watching(values, s)
+    return {key: value for key, value in values.items() if key not in s.fixed}
+
+
+def _shape(width: int, s: Situation) -> Values:
+    """Depth goes from 2 at width 96 (measured) to 11 at 768 and 39 at 4,096, near GPT-2's and Llama's."""
+    width = s.fixed.get("n_embd", width)
+    group = s.fixed.get("n_kv_head") or 1
+    head_width = 32 if width <= 192 else 64 if width <= 1024 else 128
+    heads = s.fixed.get("n_head") or group * max(1, round(width / head_width / group))
+    if "n_embd" not in s.fixed:
+        width = 2 * heads * math.ceil(width / (2 * heads))
+    elif "n_head" not in s.fixed:  # the nearest that divides the width
+        possible = [count for count in range(group, width, group) if width % (2 * count) == 0]
+        heads = min(possible, key=lambda count: abs(count - heads), default=heads)
+    shape = {"n_embd": width, "n_head": heads, "n_layer": max(2, round(width**0.75 / 13))}
+    shape |= {"mlp_hidden": 32 * math.ceil(width * (2 if width <= 128 else 8 / 3) / 32), "block_size": 128}
+    # Context doubles for ten times the tokens: 128 at 2 million (measured), and GPT-2's 1,024 at 2 billion.
+    context = 128 * 2 ** min(4, max(0, round(math.log10(_tokens(shape | s.fixed, s) / 2e6))))
+    context = max(context, CONVERSATION_CONTEXT) if s.conversations else context
+    shape["block_size"] = int(max(SHORTEST_CONTEXT, min(context, s.longest_context)))
+    return shape | s.fixed
+
+
+def _matrix_weights(values: Values, s: Situation) -> int:
+    """Those that a token is multiplied by."""
+    width, logits = values["n_embd"], s.vocab_size
+    if s.has_variant("speedrun") and s.on_cpu and values.get("shortlist", 1):
+        logits = min(logits, 2048)  # what its clustered head costs, measured
+    return values["n_layer"] * width * (4 * width + 3 * values["mlp_hidden"]) + width * logits
+
+
+def _flops_per_token(values: Values, s: Situation) -> int:
+    return 6 * _matrix_weights(values, s) + 12 * values["n_layer"] * values["n_embd"] * values["block_size"]
+
+
+def _tokens_per_step(values: Values) -> int:
+    return values["batch_size"] * values["gradient_accumulation_steps"] * values["block_size"]
+
+
+def flops_per_step(values: Values, s: Situation) -> int:
+    return _flops_per_token(values, s) * _tokens_per_step(values)
+
+
+def _tokens(values: Values, s: Situation) -> float:
+    """How many the time buys."""
+    return max(1, s.seconds * s.flops_per_second / _flops_per_token(values, s))
+
+
+def _tokens_needed(values: Values, s: Situation) -> float:
+    """Tokens a weight: 1.2 at 600,000 weights and 3 at a million (measured), up to the 20 of Hoffmann et al. (2022).
+
+    With speedrun's tables a narrow model lasts longer (measured).
+    """
+    if s.fixed.get("epochs"):
+        return s.fixed["epochs"] * s.fresh_tokens
+    if {"max_iters", "batch_size"} <= s.fixed.keys():
+        return s.fixed["max_iters"] * _tokens_per_step({"gradient_accumulation_steps": 1} | values)
+    weights, available = _matrix_weights(values, s), _most_epochs(s) * s.fresh_tokens
+    needed = weights * min(20, 1.2 * (weights / 6e5) ** 1.5 + (4 if s.has_variant("speedrun") else 0))
+    if needed <= available:
+        return needed
+    # A model that the text cannot feed would only memorise it sooner. But even on 200 KB, 96 beat 64 (measured).
+    return available if values["n_embd"] <= 96 else math.inf
+
+
+def _fits(values: Values, s: Situation) -> bool:
+    """Weights, gradients and the optimizer's state take half the memory at most."""
+    weights = _matrix_weights(values, s) + values["n_embd"] * s.vocab_size
+    return 16 * weights / (s.processes if s.fixed.get("fsdp") else 1) <= s.memory / 2
+
+
+def _most_epochs(s: Situation) -> float:
+    """On 200 KB, no amount of dropout or decay made more than 8 pay (measured). A fine-tune gets the customary 3."""
+    return 3 if s.fine_tunes else 8
+
+
+def _steps(values: Values, s: Situation) -> Values:
+    tokens, context = min(_tokens(values, s), _most_epochs(s) * s.fresh_tokens), values["block_size"]
+    if s.fixed.get("epochs"):
+        tokens = s.fixed["epochs"] * s.fresh_tokens
+    # 1,792 tokens a step in a run of a million (measured), growing to half a million in one of 80 billion.
+    per_step = tokens / max(1, s.fixed["max_iters"]) if "max_iters" in s.fixed else 1792 * (tokens / 1e6) ** 0.5
+    rows = max(1, round(per_step / context / s.processes))  # of each process
+    numbers_per_token = 24 * values["n_layer"] * values["n_embd"] + 2 * s.vocab_size  # kept for the backward pass
+    largest_pass = min(4096 if s.on_cpu else 32768, s.memory / 4 / (4 * numbers_per_token))
+    if "gradient_accumulation_steps" in s.fixed:
+        passes = s.fixed["gradient_accumulation_steps"]
+    else:
+        passes = s.processes * math.ceil(rows / s.fixed.get("batch_size", max(1, largest_pass // context)))
+    batch = {"batch_size": math.ceil(rows * s.processes / passes), "gradient_accumulation_steps": passes}
+    batch |= {key: s.fixed[key] for key in batch if key in s.fixed}
+    return batch | {"max_iters": max(1, round(tokens / _tokens_per_step(values | batch)))}
+
+
+def most_steps(values: Values, s: Situation) -> float:
+    return _most_epochs(s) * s.fresh_tokens / _tokens_per_step(values)
+
+
+def _epochs(values: Values, s: Situation) -> float:
+    return values["max_iters"] * _tokens_per_step(values) / s.fresh_tokens
+
+
+def _regularisation(values: Values, s: Situation) -> Values:
+    """Up to 4 epochs are nearly as good as fresh text (Muennighoff et al.). The amounts beyond are measured."""
+    if s.fine_tunes:
+        return {"dropout": 0.0, "weight_decay": 0.0}
+    epochs = _epochs(values, s)
+    dropout = round(min(0.3, max(0, 0.1 * (epochs - 5))), 2)  # last, as it halves a CPU's speed
+    decay = _short(min(0.6, max(0.01, 0.02 * epochs**2)))
+    return {"dropout": dropout, "weight_decay": decay, "tie_embeddings": epochs > 6}
+
+
+def _rates(values: Values, s: Situation) -> Values:
+    steps, width = values["max_iters"], values["n_embd"]
+    optimizer = s.fixed.get("optimizer", "adamw" if s.fine_tunes else "muon")
+    rates = {"optimizer": optimizer, "schedule": "wsd", "decay_fraction": 0.6, "min_lr": 0.0}
+    rates |= {"rope_theta": 8.0 * values["block_size"], "init_std": _short(0.04 * (96 / width) ** 0.5)}
+    if s.fine_tunes:  # 2e-4 at SmolLM2's width, as in config/finetune.py, and five times that for LoRA
+        rates["learning_rate"] = _short(2e-4 * 576 / width * (5 if s.has_variant("lora") else 1))
+    elif optimizer == "adamw":  # llama2.c's 3e-3 at width 128, falling with the width as in Yang et al. (2022)
+        rates["learning_rate"] = _short(3e-3 * 128 / width)
+    if s.fine_tunes or optimizer != "muon":
+        return rates | {"warmup_iters": min(1000, steps // 10)}
+    # Measured at width 96. Longer runs want lower rates (Bjorck et al., 2024), and larger batches more momentum.
+    length = (500 / max(250, steps)) ** 0.3
+    rates |= {"muon_lr": _short(0.022 * length), "learning_rate": _short(0.035 * length * (96 / max(96, width)) ** 0.5)}
+    rates |= {"muon_momentum": 0.9 if steps < 3000 else 0.95, "beta1": 0.6 if steps < 3000 else 0.8}
+    rates |= {"beta2": 0.998 if _tokens_per_step(values) < 2**14 else 0.95, "muon_split": True}
+    return rates | {"warmup_iters": min(steps // 2, max(10, steps // 100))}
+
+
+def _watching(values: Values, s: Situation) -> Values:
+    """A save every 45 seconds, or 20 in a long run. Evaluating takes about 1% of the time."""
+    steps, saves = values["max_iters"], min(20, max(1, round(s.seconds / 45)))
+    batches = 0.015 * steps * values["gradient_accumulation_steps"] / saves
+    watching = {"eval_interval": math.ceil(steps / saves), "eval_iters": min(100, max(4, round(batches)))}
+    # Compiling takes a minute or more.
+    return watching | {"log_interval": max(1, steps // 40), "compile": "auto" if s.seconds > 900 else False}
+
+
+def is_near_enough(chosen: Values, s: Situation, guessed_speed: float) -> bool:
+    """Whether a choice that was made for `guessed_speed` will do for the measured one."""
+    now = choose(s)
+    is_same_model = all(now.get(key) == chosen.get(key) for key in _SHAPE)
+    return 0.75 < s.flops_per_second / guessed_speed < 1.33 or (is_same_model and _is_like(now, chosen, s))
+
+
+def _is_like(now: Values, chosen: Values, s: Situation) -> bool:
+    return 0.67 < _tokens_per_step(now | s.fixed) / _tokens_per_step(chosen | s.fixed) < 1.5
+
+
+def _short(number: float) -> float:
+    return float(f"{number:.2g}")
+
+
+def explain(chosen: Values, s: Situation, given: Values, projected_seconds: float) -> list[str]:
+    values = s.fixed | chosen
+    tokens, epochs = values["max_iters"] * _tokens_per_step(values), _epochs(values, s)
+    speed = s.flops_per_second / _flops_per_token(values, s)
+    reason = "as given" if s.fine_tunes or "n_embd" in given else "the largest that the time and the text can feed"
+    recipe = [key for key in ("optimizer", "learning_rate", "muon_lr", "weight_decay", "dropout") if key in values]
+    lines = [
+        f"{values['n_layer']} layers of width {values['n_embd']}, {reason}, with a context of {values['block_size']}",
+        f"at {speed:,.0f} tokens/s, {values['max_iters']:,} steps of {_tokens_per_step(values):,} tokens: "
+        f"{tokens / _matrix_weights(values, s):.2g} a weight" + (f", and {epochs:.2g} epochs" if epochs else ""),
+        " ".join(f"{key}={values[key]}" for key in recipe) + "; the run's config.py has the rest",
+    ]
+    share = projected_seconds / (60 * given["budget_minutes"])
+    projection = f"{projected_seconds:.0f} s" if projected_seconds < 600 else f"{projected_seconds / 60:.0f} minutes"
+    if epochs > 0.95 * _most_epochs(s) and share < 0.9:
+        lines.append(f"it stops after about {projection}, as more repeats of so little text would only memorise it")
+    elif not 0.8 < share < 1.2:
+        lines.append(f"warning: with the settings that were given, the run will take about {projection}")
+    return lines

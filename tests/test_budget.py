@@ -1,0 +1,134 @@
+"""--budget_minutes: what the rule chooses, and that a run keeps to its choices. bench/budget.py has the clock."""
+
+import itertools
+import math
+import re
+
+import faults
+import pytest
+import torch
+from helpers import Process, column, free_port, run, saved
+
+from configurator import build
+from parts.training import budget_rule as rule
+from train import Settings
+
+BRIEF = {"budget_minutes": 1, "device": "cpu", "dtype": "float32"}  # on so little text it takes seconds
+
+
+def situation(seconds=60, speed=1e11, tokens=1e12, **fixed):
+    machine = {"processes": fixed.pop("processes", 1), "on_cpu": speed < 1e12, "memory": 8e10}
+    return rule.Situation(fixed, seconds, speed, tokens, tokens / 4, 4096, conversations=False, **machine)
+
+
+def settings_of(s):
+    return build(Settings, rule.choose(s) | s.fixed)
+
+
+def tokens_of(cfg):
+    return cfg.max_iters * cfg.batch_size * cfg.gradient_accumulation_steps * cfg.block_size
+
+
+@pytest.mark.parametrize(("speed", "processes"), [(2e10, 1), (1e11, 3), (3e13, 1), (3e15, 8)])
+def test_the_rule_spends_the_time_on_a_model_that_grows_with_it(speed, processes):
+    widths = []
+    for seconds in (20, 60, 900, 86_400):
+        s = situation(seconds, speed, processes=processes)
+        cfg = settings_of(s)
+        assert rule.choose(s).keys() == set(rule.CHOICES)
+        assert cfg.max_iters * rule.flops_per_step(vars(cfg), s) / speed == pytest.approx(seconds, rel=0.02)
+        assert cfg.gradient_accumulation_steps % processes == 0 and cfg.max_iters > 50 and not cfg.qk_norm
+        widths.append(cfg.n_embd)
+    assert widths == sorted(widths) and widths[0] < widths[-1]
+
+
+def test_a_large_budget_gets_about_twenty_tokens_a_weight():
+    cfg = settings_of(situation(86_400, 3e15, processes=8))
+    assert 15 < tokens_of(cfg) / (12 * cfg.n_layer * cfg.n_embd**2) < 60
+
+
+GIVEN = [{"n_embd": 100}, {"n_head": 5}, {"n_kv_head": 3}, {"n_layer": 7}, {"block_size": 300}, {"batch_size": 7}]
+GIVEN += [{"gradient_accumulation_steps": 3}, {"max_iters": 200}, {"optimizer": "adamw"}, {"mlp_hidden": 500}]
+
+
+def test_what_is_given_is_kept_and_the_rest_fits_around_it():
+    for one, other in itertools.combinations(GIVEN, 2):
+        if (one | other).keys() in ({"n_embd", "n_kv_head"}, {"n_head", "n_kv_head"}):  # 3 divides neither
+            continue
+        s = situation(**one | other)
+        cfg = settings_of(s)
+        assert not rule.choose(s).keys() & s.fixed.keys()
+        seconds = cfg.max_iters * rule.flops_per_step(vars(cfg), s) / s.flops_per_second
+        assert seconds == pytest.approx(60, rel=0.4 if "max_iters" in s.fixed else 0.05), s.fixed
+
+
+def test_little_text_is_regularised_and_not_repeated_without_end():
+    little, plenty = settings_of(situation(900, tokens=50_000)), settings_of(situation(900))
+    assert tokens_of(little) <= 11 * 50_000 and little.n_embd < plenty.n_embd
+    assert little.dropout > 0.2 and plenty.dropout == 0
+
+
+def test_the_same_command_resumes_and_the_config_repeats_the_run(dataset, tmp_path):
+    command = BRIEF | {"dataset": dataset, "out_dir": tmp_path / "run", "n_layer": 1, "n_embd": 32}
+    first = run("train.py", **command, stop_after=3)
+    chosen = saved(tmp_path / "run")["settings"]
+    assert f"{chosen['max_iters']:,} steps of" in first.err and "1 layers of width" in first.err
+    assert "budget:" not in run("train.py", **command).err
+    assert saved(tmp_path / "run")["settings"] == chosen
+    assert saved(tmp_path / "run")["step"] == chosen["max_iters"]
+
+    again = run("train.py", tmp_path / "run" / "config.py", out_dir=tmp_path / "again")
+    assert "nothing to choose" in again.err
+    torch.testing.assert_close(saved(tmp_path / "run")["model"], saved(tmp_path / "again")["model"], rtol=0, atol=0)
+    assert column(tmp_path / "again", "val_loss")[-1] < math.log(chosen["vocab_size"]) - 1
+
+    Process("train.py", **command | {"budget_minutes": 2}).is_refused("--budget_minutes=1", "--overwrite")
+    run("export.py", ckpt=tmp_path / "run", format="hf", out=tmp_path / "hf")
+    assert "LlamaForCausalLM" in (tmp_path / "hf" / "config.json").read_text()
+
+
+def test_a_run_that_slows_down_is_shortened_and_its_config_still_repeats_it(dataset, tmp_path):
+    slow = faults.during(tmp_path, None, faults.lose_time_once_training, tmp_path / "run", 1.2)
+    command = BRIEF | {"budget_minutes": 0.3, "dataset": dataset, "n_embd": 32, "block_size": 32, "warmup_iters": 1}
+    command |= {"batch_size": 2, "gradient_accumulation_steps": 1}
+    process = run("train.py", slow, **command, out_dir=tmp_path / "run")
+    planned = int(re.search(r"([\d,]+) steps of", process.err)[1].replace(",", ""))
+    steps = saved(tmp_path / "run")["step"]
+    assert steps < 20 < planned and f"will have {steps} steps" in process.err
+    assert column(tmp_path / "run", "lr")[-1] < 0.5 * saved(tmp_path / "run")["settings"]["learning_rate"]
+    run("train.py", tmp_path / "run" / "config.py", out_dir=tmp_path / "again")
+    torch.testing.assert_close(saved(tmp_path / "run")["model"], saved(tmp_path / "again")["model"], rtol=0, atol=0)
+
+
+def test_a_budget_does_not_take_over_another_run(dataset, trained):
+    Process("train.py", **BRIEF, dataset=dataset, out_dir=trained, resume=True).is_refused("no budget")
+
+
+def test_a_dry_run_says_the_choices_and_writes_nothing(dataset, tmp_path):
+    process = run("train.py", **BRIEF, dataset=dataset, out_dir=tmp_path / "run", dry_run=True)
+    assert "so little text" in process.err and "projected duration" in process.out and not (tmp_path / "run").exists()
+
+
+def test_too_small_a_budget_gives_the_least(dataset, tmp_path):
+    process = Process("train.py", budget_minutes=0.001, dataset=dataset, out_dir=tmp_path / "run")
+    least = re.search(r"--budget_minutes=(\d+\.?\d*\d)", process.is_refused("too small").err)
+    assert float(least[1]) > 0.001 and not (tmp_path / "run").exists()
+
+
+def test_two_processes_agree_on_the_choices(domains, tmp_path):
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    command = BRIEF | {"dataset": domains, "out_dir": tmp_path, "stop_after": 5}
+    for process in [Process("train.py", env=shared | {"RANK": str(rank)}, **command) for rank in range(2)]:
+        process.succeeds()
+    assert saved(tmp_path)["step"] == 5 and saved(tmp_path)["settings"]["gradient_accumulation_steps"] % 2 == 0
+
+
+@pytest.mark.parametrize("variants", ["", "lora"])
+def test_a_fine_tune_keeps_its_shape(dataset, trained, tmp_path, variants):
+    command = BRIEF | {"dataset": dataset, "out_dir": tmp_path, "init_from": trained, "variants": variants}
+    run("train.py", **command, stop_after=2)
+    run("train.py", **command)
+    before, after = saved(trained)["settings"], saved(tmp_path)["settings"]
+    assert all(before[key] == after[key] for key in ("n_layer", "n_embd", "n_kv_head", "block_size", "rope_theta"))
+    assert after["optimizer"] == "adamw" and saved(tmp_path)["step"] == after["max_iters"] != before["max_iters"]
+    assert column(tmp_path, "val_loss")[-1] < 1.1 * column(trained, "val_loss")[-1]

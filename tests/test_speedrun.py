@@ -1,0 +1,84 @@
+"""variants/speedrun.py against its equations, and its fast score against the plain one."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import column, fork_with, randomised, train
+
+from model import IGNORE, Context, Transformer
+from parts.assembly import build_model
+from train import Settings, _build_optimizer
+
+pytest.importorskip("variants.speedrun")
+SHAPE = {"vocab_size": 67, "block_size": 40, "n_layer": 1, "n_head": 2, "n_embd": 32, "variants": "speedrun"}
+
+
+def small(**settings):
+    return randomised(build_model(SHAPE | {"shortlist": 16, "ngram_rows": 4096} | settings))
+
+
+def test_a_token_has_its_clusters_probability_times_its_own_within_it():
+    head, hidden = small(tie_embeddings=False).head, torch.randn(32)
+    common = [65, 66, *range(14)]  # the last ids are single characters
+    clusters = [list(range(first, min(first + 9, 65))) for first in range(14, 65, 9)]
+    first = (torch.cat([head.weight[common], head.clusters]) @ hidden).softmax(0)
+    expected = torch.zeros(67)
+    expected[common] = first[:16]
+    for share, members in zip(first[16:], clusters, strict=True):
+        expected[members] = share * (head.weight[members] @ hidden).softmax(0)
+    torch.testing.assert_close(head(hidden).exp(), expected)
+
+
+@pytest.mark.parametrize("gain", [0.3, 3, 30])
+def test_the_fast_score_is_the_plain_one_in_loss_accuracy_and_gradients(gain):
+    model, hidden = small(), (gain * torch.randn(8, 40, 32)).requires_grad_()
+    best = model.to_logits(hidden).topk(3).indices
+    targets = best.gather(2, torch.randint(3, (8, 40, 1)))[..., 0]  # near misses, which try the accuracy
+    targets[0, :9] = IGNORE
+    results = []
+    for output in (model.score(hidden, targets), Transformer.score(model, hidden, targets)):
+        results.append((output, torch.autograd.grad(output.objective, [hidden, *model.head.parameters()])))
+    assert model.score.agrees
+    torch.testing.assert_close(*results)
+    assert model.score(hidden, torch.full_like(targets, IGNORE)).loss == 0
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("return self.head(hidden)", "return 30 * (self.head(hidden) / 30).tanh()"),
+        ("objective, terms = loss, {}", "objective, terms = 2 * loss, {}"),
+    ],
+)
+def test_the_fast_score_steps_aside_for_an_edit(dataset, tmp_path, edit):
+    settings = {"variants": "speedrun", "shortlist": 64, "max_iters": 2}
+    assert "all the logits" not in train(dataset, tmp_path / "stock", **settings).err
+    assert "all the logits" in train(dataset, tmp_path / "edited", root=fork_with(tmp_path, [edit]), **settings).err
+    assert column(tmp_path / "stock", "grad_norm") != pytest.approx(column(tmp_path / "edited", "grad_norm"), rel=1e-3)
+
+
+def test_each_half_of_the_ngram_embedding_depends_on_its_own_tokens():
+    layer, tokens = small().before_blocks["ngrams"], torch.tensor([[5, 9, 3, 7]]).repeat(5, 1)
+    tokens[range(4), range(4)] += 1
+    last = layer(torch.zeros(5, 4, 32), Context(tokens))[:, -1]
+    changed = (last[:4] != last[4]).view(4, 2, 16).any(-1)  # by the position that differs: bigram, trigram
+    assert changed.tolist() == [[False, False], [False, True], [True, True], [True, True]]
+
+
+def test_attention_looks_back_and_adds_the_tokens_values():
+    outer, x, tokens = small().blocks[0].attention, torch.randn(1, 40, 32), torch.randint(67, (1, 40))
+    layer, mixed = outer.layer, x.clone()
+    mixed[:, 1:] += outer.gate * x[:, :-1]
+    q, k, v = (part.view(1, 40, 2, 16) for part in layer.qkv(mixed).chunk(3, -1))
+    q, k, v = layer.rotary(q, slice(40)), layer.rotary(k, slice(40)), v + layer.values.weight[tokens].view_as(v)
+    y = F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in (q, k, v)), is_causal=True)
+    torch.testing.assert_close(outer(x, Context(tokens)), layer.out(y.transpose(1, 2).flatten(2)))
+
+
+def test_the_tables_get_their_own_adam_options():
+    model = small(tie_embeddings=False)
+    groups = _build_optimizer(model, Settings(optimizer="muon")).param_groups
+    options = {weight: (group.get("lr_scale", 1), group["eps"]) for group in groups for weight in group["params"]}
+    assert sum(len(group["params"]) for group in groups) == len(options) == len(list(model.parameters()))
+    assert options[model.before_blocks["ngrams"].bigrams.weight] == (3, 1e-4)
+    assert options[model.embedding.weight] == (3, 1e-8) and options[model.head.weight] == (1, 1e-8)
