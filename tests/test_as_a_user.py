@@ -57,7 +57,8 @@ OPTIONAL = """variants bench
 parts/text parts/interop parts/chatting.py parts/generation.py parts/sharding.py parts/gpus.py
 parts/checkpoint.py parts/checkpoint_file.py parts/variant_files.py parts/data/streams.py parts/data/blends.py
 parts/data/conversations.py parts/data/stages.py parts/tokenizers/chat.py parts/training/budget.py
-parts/training/budget_rule.py parts/training/trackers.py parts/training/muon.py parts/training/distributed.py
+parts/training/budget_rule.py parts/training/budget_timing.py
+parts/training/trackers.py parts/training/muon.py parts/training/distributed.py
 parts/training/compiling.py parts/training/start.py parts/training/memory.py"""
 
 

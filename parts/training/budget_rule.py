@@ -68,7 +68,7 @@ def _shape(width: int, s: Situation) -> Values:
         possible = [count for count in range(group, width, group) if width % (2 * count) == 0]
         heads = min(possible, key=lambda count: abs(count - heads), default=heads)
     shape = {"n_embd": width, "n_head": heads, "n_layer": max(2, round(width**0.75 / 13))}
-    shape |= {"mlp_hidden": 32 * math.ceil(width * (2 if width <= 128 else 8 / 3) / 32), "block_size": 128}
+    shape |= {"mlp_hidden": 32 * max(1, round(width * (2 if 64 < width <= 128 else 8 / 3) / 32)), "block_size": 128}
     # Context doubles for ten times the tokens: 128 at 2 million (measured), and GPT-2's 1,024 at 2 billion.
     context = 128 * 2 ** min(4, max(0, round(math.log10(_tokens(shape | s.fixed, s) / 2e6))))
     context = max(context, CONVERSATION_CONTEXT) if s.conversations else context
@@ -133,8 +133,10 @@ def _steps(values: Values, s: Situation) -> Values:
     tokens, context = min(_tokens(values, s), _most_epochs(s) * s.fresh_tokens), values["block_size"]
     if s.fixed.get("epochs"):
         tokens = s.fixed["epochs"] * s.fresh_tokens
-    # 1,792 tokens a step in a run of a million (measured), growing to half a million in one of 80 billion.
-    per_step = tokens / max(1, s.fixed["max_iters"]) if "max_iters" in s.fixed else 1792 * (tokens / 1e6) ** 0.5
+    # Measured in runs of a million tokens. It grows to half a million a step in one of 80 billion.
+    per_step = (1280 if s.has_variant("speedrun") else 1792) * (tokens / 1e6) ** 0.5
+    if "max_iters" in s.fixed:
+        per_step = tokens / max(1, s.fixed["max_iters"])
     rows = max(1, round(per_step / context / s.processes))  # of each process
     numbers_per_token = 24 * values["n_layer"] * values["n_embd"] + 2 * s.vocab_size  # kept for the backward pass
     largest_pass = min(4096 if s.on_cpu else 32768, s.memory / 4 / (4 * numbers_per_token))
@@ -169,7 +171,7 @@ def _rates(values: Values, s: Situation) -> Values:
     steps, width = values["max_iters"], values["n_embd"]
     optimizer = s.fixed.get("optimizer", "adamw" if s.fine_tunes else "muon")
     rates = {"optimizer": optimizer, "schedule": "wsd", "decay_fraction": 0.6, "min_lr": 0.0}
-    rates |= {"rope_theta": 8.0 * values["block_size"], "init_std": _short(0.04 * (96 / width) ** 0.5)}
+    rates |= {"rope_theta": 4.0 * values["block_size"], "init_std": _short(0.04 * (96 / width) ** 0.5)}
     if s.fine_tunes:  # 2e-4 at SmolLM2's width, as in config/finetune.py, and five times that for LoRA
         rates["learning_rate"] = _short(2e-4 * 576 / width * (5 if s.has_variant("lora") else 1))
     elif optimizer == "adamw":  # llama2.c's 3e-3 at width 128, falling with the width as in Yang et al. (2022)
@@ -179,7 +181,10 @@ def _rates(values: Values, s: Situation) -> Values:
     # Measured at width 96. Longer runs want lower rates (Bjorck et al., 2024), and larger batches more momentum.
     length = (500 / max(250, steps)) ** 0.3
     rates |= {"muon_lr": _short(0.022 * length), "learning_rate": _short(0.035 * length * (96 / max(96, width)) ** 0.5)}
-    rates |= {"muon_momentum": 0.9 if steps < 3000 else 0.95, "beta1": 0.6 if steps < 3000 else 0.8}
+    rates |= {
+        "muon_momentum": 0.85 if steps < 1000 else 0.9 if steps < 3000 else 0.95,
+        "beta1": 0.6 if steps < 3000 else 0.8,
+    }
     rates |= {"beta2": 0.998 if _tokens_per_step(values) < 2**14 else 0.95, "muon_split": True}
     return rates | {"warmup_iters": min(steps // 2, max(10, steps // 100))}
 
