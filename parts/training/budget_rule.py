@@ -1,6 +1,6 @@
 """The formulas behind --budget_minutes: from a machine's speed and the data's size to a model and its recipe.
 
-"Measured" is on two CPU cores, with models of up to a million parameters; docs/budget.md has the runs. Larger runs
+"Measured" is on two CPU cores, with models of up to a million parameters; docs/budget.md says on what. Larger runs
 follow the published laws that are named here, and have not been tried.
 """
 
@@ -102,7 +102,7 @@ def _tokens(values: Values, s: Situation) -> float:
 
 
 def _tokens_needed(values: Values, s: Situation) -> float:
-    """Tokens a weight: 1.2 at 600,000 weights and 3 at a million (measured), up to the 20 of Hoffmann et al. (2022).
+    """Tokens a weight: 1.2 at 600,000 weights and 3 at a million (from a few runs), up to 20 (Hoffmann et al., 2022).
 
     With speedrun's tables a narrow model lasts longer (measured).
     """
