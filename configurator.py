@@ -7,14 +7,13 @@ import ast
 import math
 import os
 import sys
-import traceback
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from parts.errors import UserError, note, suggest
+from parts.errors import UserError, note
 
 Count = Annotated[int, "0 or more"]
 Amount = Annotated[float, "0 or more"]
@@ -33,13 +32,13 @@ def configure(schema: type[_Settings], positional: str = "") -> _Settings:
     return build(schema, read_arguments(schema, positional=positional))
 
 
-def read_arguments(schema: type, *more_help: type, positional: str = "") -> Values:
+def read_arguments(schema: type, positional: str = "") -> Values:
     """The keys that the command line and its config files give, in the order given, as yet unchecked."""
     arguments = sys.argv[1:]
     if "--help" in arguments or "-h" in arguments:
         from parts.setting_help import print_help
 
-        print_help(schema, *more_help)
+        print_help(schema)
         sys.exit()
     given: Values = {}
     while arguments:
@@ -49,7 +48,9 @@ def read_arguments(schema: type, *more_help: type, positional: str = "") -> Valu
         elif positional and not argument.endswith(".py"):
             update = {positional: [*given.get(positional, []), argument]}
         else:
-            update = _read_file(argument)
+            from parts.config_files import read_config_file
+
+            update = read_config_file(argument)
             for key, value in update.items():
                 if isinstance(given.get(key), _Typed) and given[key] != str(value):
                     note(f"--{key} is overridden by {argument}, which sets {value!r}. Put flags after config files.")
@@ -70,6 +71,8 @@ def check(schema: type, values: Mapping[str, object]) -> Values:
     checked: Values = {}
     for key, value in values.items():
         if key not in types:
+            from parts.misspelling import suggest
+
             raise UserError(f"there is no setting called {key}.{suggest(key, types)} --help lists them all.")
         try:
             is_auto = defaults[key] is None and str(value) in ("None", "auto")
@@ -112,15 +115,14 @@ def _convert(value: object, kind: object) -> object:
         for alternative in alternatives:
             try:
                 return _convert_to(candidate, *_unwrap(alternative))
-            except (ValueError, SyntaxError, TypeError):
+            except (ValueError, SyntaxError, TypeError, KeyError):
                 continue
     raise ValueError
 
 
 def _convert_to(value: object, kind: object, marks: list[str]) -> object:
-    container, inner = get_origin(kind) or kind, get_args(kind)
-    if container is Literal:
-        return inner[[str(choice) for choice in inner].index(str(value))]
+    if get_origin(kind) is Literal:
+        return {str(choice): choice for choice in get_args(kind)}[str(value)]
     if kind is str and isinstance(value, str | Path):
         return str(value)
     if kind is bool and str(value).lower() in _BOOLEANS:
@@ -131,23 +133,11 @@ def _convert_to(value: object, kind: object, marks: list[str]) -> object:
         if not math.isfinite(value) or (value < 0 and "0 or more" in marks) or (kind is int and value % 1):
             raise ValueError
         return int(value) if kind is int else float(value)
-    if container in (list, tuple) and isinstance(value, list | tuple):
-        if inner:
-            kinds = inner if container is tuple and ... not in inner else [inner[0]] * len(value)
-            items = [_convert(item, its_kind) for item, its_kind in zip(value, kinds, strict=True)]
-        else:
-            items = [_literal(item) for item in value]
-        return items if container is list else tuple(items)
-    if container in (dict, set) and isinstance(value, container):
-        return _literal(value)
-    raise ValueError
+    if not isinstance(value, list | tuple | dict | set):
+        raise ValueError
+    from parts.setting_containers import convert_container
 
-
-def _literal(value: object) -> object:
-    """Only literals survive both a checkpoint and RUN/config.py."""
-    if isinstance(value, _Typed):
-        return str(value) if value.isidentifier() else ast.literal_eval(value)
-    return ast.literal_eval(repr(value))
+    return convert_container(value, kind, _convert, _Typed)
 
 
 def _read_flag(flag: str, following: list[str], schema: type) -> Values:
@@ -165,20 +155,3 @@ def _read_flag(flag: str, following: list[str], schema: type) -> Values:
     if os.path.isfile(text) and following and not following[0].startswith("--"):
         raise UserError(f"--{key} takes one value. Put a glob in quotes, and config files first.")
     return {key: _Typed(text)}
-
-
-def _read_file(name: str) -> Values:
-    # The presets beside this file are found from any folder.
-    path = next((p for p in (Path(name), Path(__file__).parent / name) if p.is_file()), None)
-    if path is None or path.suffix != ".py":
-        raise UserError(f"{name} is not an existing .py config file. A setting is written --key=value.")
-    namespace: Values = {"__file__": str(path)}
-    try:
-        tree = ast.parse(path.read_bytes(), str(path))
-        exec(compile(tree, str(path), "exec"), namespace)
-    except Exception as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        line = lines[-1] if lines else getattr(error, "lineno", 1)
-        raise UserError(f"{path}, line {line}: {type(error).__name__}: {error}") from None
-    imported = {node.asname or node.name.split(".")[0] for node in ast.walk(tree) if isinstance(node, ast.alias)}
-    return {k: v for k, v in namespace.items() if not (k.startswith("_") or k in imported or callable(v))}

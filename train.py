@@ -26,7 +26,7 @@ from parts.processes import World
 from parts.training import checks, command, setup
 from parts.training.command import Once
 from parts.training.evaluation import evaluate
-from parts.training.log import Log, describe_run
+from parts.training.log import describe_run
 from parts.training.progress import Progress, StopRequest
 
 
@@ -234,7 +234,7 @@ def main() -> None:
             "settings": settings,
             "model_settings": list(asdict(model.config)),  # code that lacks one of these refuses the file
             "probe": model.probe(),  # and code that computes something else says so
-            "tokenizer": data.tokenizer.state(),
+            "tokenizer": data.stored_tokenizer.state(),
             "source": start.source if start else None,
             # The rest is for resuming.
             "optimizer": optimizer.state_dict()["state"],
@@ -251,7 +251,7 @@ def main() -> None:
 
     # Nothing is written before this.
     world.on_main(lambda: folder.begin(first, settings))
-    with folder, Log(settings, folder, progress, model, data) as log:
+    with folder, setup.open_log(settings, folder, progress, model, data) as log:
         for step in itertools.count(first):
             # Train. The step that we start from is done, though a signal may have cut its evaluation short.
             stopping = False
@@ -278,7 +278,7 @@ def main() -> None:
             if progress.every(cfg.log_interval) or "val_loss" in progress.record or progress.skipped_in_a_row:
                 log.write(progress.record)
             if progress.skipped_in_a_row >= cfg.max_skipped:
-                raise checks.divergence(step, folder)
+                raise log.divergence()
 
             # Save. Broken weights never replace a checkpoint.
             stopping |= progress.is_finished(cfg) or 0 < cfg.stop_after <= step
@@ -290,7 +290,7 @@ def main() -> None:
                     progress.count_save(scores.get("val_loss"), log.seconds)
                     folder.save(checkpoint(), progress.best_step == step, is_snapshot, cfg.keep_last)
                 elif stopping:
-                    raise checks.divergence(step, folder)
+                    raise log.divergence()
 
             # Stop.
             if stopping or progress.is_finished(cfg):

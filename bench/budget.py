@@ -16,12 +16,22 @@ class Settings:
     val_input: str = ""  # the validation text
     minutes: list[float] = field(default_factory=lambda: [1.0, 3.0])  # the budgets
     speedrun: bool = True  # also try the budget with --variants=speedrun
+    sweep: bool = False  # also try the budget with each of 12 choices overruled
 
 
 def _race_without_its_steps() -> Values:
     preset = runpy.run_path(str(ROOT / "config/race_stories.py"))
     settings = {key: value for key, value in preset.items() if key in (*CHOICES, "qk_norm") and key != "max_iters"}
     return settings | {"gradient_accumulation_steps": 1, "dropout": 0, "muon_split": False}
+
+
+def _overruled(chosen: Values) -> list[Values]:
+    """Each changes one choice. The width stays, unless it is that choice, and the budget fits the rest around it."""
+    changes: list[Values] = [{"n_embd": 16 * round(chosen["n_embd"] * factor / 16)} for factor in (2 / 3, 4 / 3)]
+    changes += [{"n_layer": chosen["n_layer"] + 1}, {"tie_embeddings": not chosen["tie_embeddings"]}]
+    for key in ("block_size", "batch_size", "learning_rate", "muon_lr"):
+        changes += [{key: type(chosen[key])(chosen[key] * factor)} for factor in (0.5, 2)]
+    return changes
 
 
 def main() -> None:
@@ -48,6 +58,11 @@ def main() -> None:
             contest(minutes, "budget", {"budget_minutes": minutes})
             if cfg.speedrun:
                 contest(minutes, "budget, speedrun", {"budget_minutes": minutes, "variants": "speedrun"})
+            if cfg.sweep:
+                chosen = runpy.run_path(f"{folder}/{minutes} budget/config.py")
+                for change in _overruled(chosen):
+                    name = " ".join(f"{key}={value}, not {chosen[key]}" for key, value in change.items())
+                    contest(minutes, name, {"budget_minutes": minutes, "n_embd": chosen["n_embd"]} | change)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What `auto` means on this hardware: device, precision and compiling; and the device's limits."""
+"""What `auto` means on this hardware: device and precision; and the device's limits."""
 
 import ctypes
 import math
@@ -61,17 +61,11 @@ def seed_dropout(device: torch.device, *keys: int) -> None:
 def read_later(scalars: dict[str, Tensor]) -> Callable[[], dict[str, float]]:
     """Start bringing `scalars` to the host. The result waits for them, and not for work that is queued after this."""
     values = torch.stack(list(scalars.values()))
-    arrived = torch.cuda.Event() if values.is_cuda else None
-    if arrived:
-        values = values.to("cpu", non_blocking=True)
-        arrived.record()
+    if values.is_cuda:
+        from parts.gpus import read_without_stalling
 
-    def read() -> dict[str, float]:
-        if arrived:
-            arrived.synchronize()
-        return dict(zip(scalars, values.tolist(), strict=True))
-
-    return read
+        return read_without_stalling(list(scalars), values)
+    return lambda: dict(zip(scalars, values.tolist(), strict=True))
 
 
 def can_retry_at_lower_scale(scaler: GradScaler, loss: float) -> bool:
@@ -80,11 +74,6 @@ def can_retry_at_lower_scale(scaler: GradScaler, loss: float) -> bool:
         scaler.update(1.0)
         return False
     return scaler.is_enabled() and math.isfinite(loss)
-
-
-def worth_compiling(device: torch.device, flops_per_process: float) -> bool:
-    """Compiling takes about a minute, which a run of a quarter of an hour (a few minutes on a GPU) earns back."""
-    return flops_per_process > {"cpu": 3e14, "cuda": 5e15}.get(device.type, float("inf"))
 
 
 def flops_per_token(model: Transformer) -> int:

@@ -4,9 +4,8 @@ import gc
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
-from difflib import get_close_matches
 from typing import NoReturn
 
 
@@ -24,11 +23,6 @@ def note(message: str) -> None:
 def printable(text: str) -> str:
     """With control characters spelt out, so that a terminal shows them and does not obey them."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
-
-
-def suggest(word: str, known: Iterable[str]) -> str:
-    matches = get_close_matches(word, list(known), n=1)
-    return f" Did you mean {matches[0]}?" if matches else ""
 
 
 def _explain(error: Exception) -> str | None:

@@ -1,7 +1,6 @@
-"""Files on disk: checkpoints' names, writing so that a kill or a full disk loses nothing, and locking a folder."""
+"""Files on disk: writing so that a kill or a full disk loses nothing, and locking a folder."""
 
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -14,14 +13,6 @@ import filelock
 from parts.errors import UserError, note
 
 Checkpoint = dict[str, Any]  # train.py's `checkpoint` shows its keys; reading adds "file"
-CHECKPOINT_NAME = re.compile(r"(latest|best|recent_\d{8,}|snapshot_\d{8,})\.pt")
-STAGING = ".replacement"  # the folder within a run where its replacement grows
-
-
-def checkpoints_in(folder: Path) -> list[Path]:
-    """The files with a checkpoint's name: latest.pt first, and numbered ones newest first."""
-    files = sorted((file for file in folder.glob("*.pt") if CHECKPOINT_NAME.fullmatch(file.name)), reverse=True)
-    return sorted(files, key=lambda file: file.name != "latest.pt")
 
 
 @contextmanager

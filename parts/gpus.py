@@ -1,7 +1,8 @@
-"""Finding a GPU, or saying why there is none; and its speed on paper."""
+"""Finding a GPU, or saying why there is none; its speed on paper; and reading numbers from it."""
 
 import os
 import shutil
+from collections.abc import Callable
 
 import torch
 
@@ -56,3 +57,14 @@ def peak_flops(device: torch.device) -> float:
     """In 16 bits; 0 if it is not known."""
     words = f"{torch.cuda.get_device_name(device)} ".replace("-", " ")
     return next((1e12 * peak for part, peak in _PEAK_TFLOPS.items() if f"{part} " in words), 0)
+
+
+def read_without_stalling(names: list[str], values: torch.Tensor) -> Callable[[], dict[str, float]]:
+    on_host, arrived = values.to("cpu", non_blocking=True), torch.cuda.Event()
+    arrived.record()
+
+    def read() -> dict[str, float]:
+        arrived.synchronize()
+        return dict(zip(names, on_host.tolist(), strict=True))
+
+    return read

@@ -10,8 +10,13 @@ from typing import Annotated, Literal, Union, get_args, get_origin
 _TYPE_NAMES = {NoneType: "None", bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
-def print_help(*schemas: type) -> None:
-    print(inspect.getdoc(sys.modules[schemas[0].__module__]), "\n\nArguments: [config.py ...] [--key=value ...]\n")
+def print_help(script: type) -> None:
+    print(inspect.getdoc(sys.modules[script.__module__]), "\n\nArguments: [config.py ...] [--key=value ...]\n")
+    schemas = [script]
+    if {"variants", "n_embd"} <= {entry.name for entry in fields(script)}:  # it builds a model, so it takes theirs too
+        from parts.variant_files import settings_by_variant
+
+        schemas += settings_by_variant().values()
     lines = {}
     for schema in schemas:
         source = "".join(inspect.getsource(base) for base in schema.__mro__[:-1])

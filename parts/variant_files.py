@@ -5,7 +5,8 @@ from pathlib import Path
 from types import ModuleType
 
 from model import ModelConfig
-from parts.errors import UserError, suggest
+from parts.errors import UserError
+from parts.misspelling import suggest
 
 Names = str | list[str] | tuple[str, ...]  # of variants: a list, or one text with commas
 

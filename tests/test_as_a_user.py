@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, train
+from helpers import ROOT
 
 
 @pytest.fixture
@@ -53,21 +53,15 @@ def test_links_between_the_pages_lead_somewhere():
             assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, target)
 
 
-OPTIONAL = """variants bench
-parts/text parts/interop parts/chatting.py parts/generation.py parts/sharding.py parts/gpus.py
-parts/checkpoint.py parts/checkpoint_file.py parts/variant_files.py parts/data/streams.py parts/data/blends.py
-parts/data/conversations.py parts/data/mixture.py parts/tokenizers/chat.py parts/training/budget.py
-parts/training/budget_rule.py parts/training/budget_timing.py
-parts/training/trackers.py parts/training/muon.py parts/training/distributed.py
-parts/training/compiling.py parts/training/start.py parts/training/memory.py
-parts/assembly.py parts/data/datasets.py parts/training/used_folder.py parts/training/terminal.py"""
+def test_a_plain_run_imports_little_and_needs_nothing_else(fork, dataset):
+    watch = "import atexit, sys; atexit.register(lambda: print(sys.modules))"
+    run = "import runpy; runpy.run_path('train.py', run_name='__main__')"
+    settings = f"--dataset={dataset} --max_iters=3 --n_layer=1 --n_embd=32 --block_size=16 --device=cpu"
+    printed = shell(f'python -c "{watch}; {run}" {settings} --out_dir=first', fork)
+    needed = {path for path in fork.rglob("*.py") if str(path) in printed} | {fork / "train.py"}
+    assert 2000 < sum(path.read_text().count("\n") for path in needed) <= 2364
 
-
-def test_a_plain_run_needs_none_of_the_optional_parts(fork, dataset, tmp_path):
-    for path in (fork / name for name in OPTIONAL.split()):
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
-    train(dataset, tmp_path / "run", root=fork)
-    assert (tmp_path / "run" / "finished").exists()
+    for path in set(fork.rglob("*.py")) - needed:
+        path.unlink()
+    shell(f"python train.py {settings} --out_dir=second", fork)
+    assert (fork / "second" / "finished").exists()

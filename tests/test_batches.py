@@ -95,6 +95,19 @@ def test_a_name_that_could_mean_two_datasets_is_refused(dataset, domains, tmp_pa
     assert shares(opened({"code": 1, str(domains): 0}), [0]) == [1, 0, 0, 0]  # the dataset, not the domain
 
 
+def test_the_tokenizers_file_counts_for_more_than_what_meta_json_says_of_it(char_dataset, tmp_path):
+    copy = shutil.copytree(char_dataset, tmp_path / "data")
+    meta = json.loads((copy / "meta.json").read_text())
+    (copy / "meta.json").write_text(json.dumps(meta | {"vocab_size": meta["vocab_size"] + 5}))
+    assert opened(copy).stored_tokenizer.vocab_size == meta["vocab_size"]
+
+    (copy / "meta.json").write_text(json.dumps(meta))
+    characters = copy / "characters.json"
+    characters.write_text(characters.read_text().replace("T", "#"))
+    with pytest.raises(UserError, match="not the one that made its shards"):
+        opened(copy)
+
+
 def test_bad_blends_are_refused(dataset, char_dataset, domains):
     for blend, settings, message in [
         ({str(dataset): 1, str(char_dataset): 1}, {}, "different tokenizers"),

@@ -167,9 +167,9 @@ def test_mfu_is_the_counted_flops_over_the_devices_peak(dataset, tmp_path, monke
     for name, peak in (("NVIDIA H100 80GB HBM3", 989e12), ("NVIDIA A100-SXM4-40GB", 312e12), ("RTX A1000", 0)):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device, name=name: name)
         assert peak_flops(torch.device("cuda")) == peak
-    known_peak = "log.Log.peak_tokens_per_s = property(lambda self: 1e6, lambda self, value: None)"
-    (tmp_path / "peak.py").write_text(f"from parts.training import log\n{known_peak}")
-    train(dataset, tmp_path / "run", tmp_path / "peak.py", max_iters=2)
+    known_peak = "full_log.FullLog.peak_tokens_per_s = property(lambda self: 1e6, lambda self, value: None)"
+    (tmp_path / "peak.py").write_text(f"from parts.training import full_log\n{known_peak}")
+    train(dataset, tmp_path / "run", tmp_path / "peak.py", max_iters=2, sample_tokens=1)
     speeds = column(tmp_path / "run", "tokens_per_s")
     assert column(tmp_path / "run", "mfu") == pytest.approx([speed / 1e6 for speed in speeds])
 

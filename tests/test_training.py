@@ -103,7 +103,7 @@ def test_compiled_equals_eager(dataset, reference, tmp_path, ranks):
 
 @pytest.mark.slow
 def test_without_a_compiler_auto_goes_on_and_true_fails(dataset, reference, tmp_path):
-    (tmp_path / "long.py").write_text("from parts import devices\ndevices.worth_compiling = lambda *_: True")
+    (tmp_path / "long.py").write_text("from parts.training import setup\nsetup._WORTH_COMPILING['cpu'] = 0")
     command = [sys.executable, ROOT / "train.py", tmp_path / "long.py", *flags(TINY | {"dataset": dataset})]
     env = os.environ | {"CXX": str(tmp_path / "missing"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     auto, insisting = (

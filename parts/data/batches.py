@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -16,28 +16,14 @@ from model import IGNORE
 from parts.data.shards import Source, unscored
 from parts.errors import UserError
 from parts.processes import World
-from parts.tokenizers.base import Tokenizer
+from parts.tokenizers.stored import StoredTokenizer
+
+if TYPE_CHECKING:
+    from parts.protocols import DataSettings
+    from parts.tokenizers.base import Tokenizer
 
 _BLOCK = 4096  # places of an epoch's order worked out at once
 _STEPS_AHEAD = 4
-
-
-class DataSettings(Protocol):
-    """Those of train.py's settings that say what a batch holds."""
-
-    dataset: dict | str
-    curriculum: list
-    tokenizer: str
-    text_field: str
-    init_from: str
-    block_size: int
-    stride: int
-    batch_size: int
-    gradient_accumulation_steps: int
-    max_iters: int
-    epochs: float
-    eval_iters: int
-    seed: int
 
 
 class Batch(NamedTuple):
@@ -82,23 +68,16 @@ def _shuffled(size: int, key: str, block: int) -> np.ndarray:
 class Data:
     """The sources of a run, and the batches that one process takes from them."""
 
-    def __init__(self, tokenizer: Tokenizer, sources: list[Source], cfg: DataSettings, world: World) -> None:
-        self.tokenizer, self.sources, self.cfg, self.world = tokenizer, sources, cfg, world
+    def __init__(self, tokenizer: StoredTokenizer, sources: list[Source], cfg: "DataSettings", world: World) -> None:
+        self.stored_tokenizer, self.sources, self.cfg, self.world = tokenizer, sources, cfg, world
         self.rows_per_step = cfg.batch_size * cfg.gradient_accumulation_steps
         self.tokens_per_step = self.rows_per_step * cfg.block_size
         self.rows_per_pass = cfg.batch_size  # more on a GPU with room to spare
         self.equal_passes = False  # in all processes, as a sharded model needs
-        if self.rows_per_step < world.size:
-            raise UserError(
-                f"{world.size} processes cannot share the {self.rows_per_step} rows of a step. "
-                "Raise --batch_size or --gradient_accumulation_steps, or use fewer processes."
-            )
         self.stride = cfg.stride or cfg.block_size
         self.train = [source.train.in_windows(cfg.block_size, packed=True) for source in sources]
         self.val = [source.val.in_windows(cfg.block_size, packed=False) for source in sources]
         self.holds_conversations = any(tokens.holds_conversations for tokens in self.train)
-        if self.holds_conversations and self.stride != cfg.block_size:
-            raise UserError("a window of conversations starts where a conversation does. Leave out --stride.")
         self.windows = [max(0, (tokens.targets - cfg.block_size) // self.stride + 1) for tokens in self.train]
         self.total_steps = math.ceil(cfg.epochs * sum(self.windows) / self.rows_per_step) or cfg.max_iters
         self.mixture, self.shares = None, [1.0]  # each source's share of the whole run
@@ -108,18 +87,16 @@ class Data:
             stages = read_stages(cfg.dataset, cfg.curriculum, sources, self.windows)
             self.mixture = Mixture(*stages, self.rows_per_step, self.total_steps)
             self.shares = self.mixture.overall_shares()
-        for source, tokens, windows, share in zip(sources, self.train, self.windows, self.shares, strict=True):
-            if share and not windows:
-                way_out = "Raise --block_size" if tokens.holds_conversations else "Add text, lower --block_size"
-                raise UserError(
-                    f"{source.name} has {tokens.describe()}, and a window needs at least {cfg.block_size + 1} tokens. "
-                    f"{way_out}, or give it no weight."
-                )
-        if not any(share and tokens.targets for tokens, share in zip(self.val, self.shares, strict=True)):
-            raise UserError(
-                "no source with a weight has validation text, or a validation conversation that fits --block_size. "
-                "Prepare the data again with a larger --val_fraction."
-            )
+        if world.size > 1 or self.holds_conversations or not all([*self.windows, *(val.targets for val in self.val)]):
+            from parts.data.refusals import refuse_unusable
+
+            refuse_unusable(self, world.size)
+
+    @cached_property
+    def tokenizer(self) -> "Tokenizer":
+        from parts.tokenizers.loading import opened
+
+        return opened(self.stored_tokenizer)
 
     def rows_before(self, step: int) -> list[int]:
         """How many rows each source has given before `step`."""

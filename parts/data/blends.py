@@ -2,11 +2,12 @@
 
 import shlex
 
-from parts.data.batches import Data, DataSettings
+from parts.data.batches import Data
 from parts.data.datasets import open_dataset
 from parts.errors import UserError, note
 from parts.files import Checkpoint
 from parts.processes import World
+from parts.protocols import DataSettings
 from parts.tokenizers.matching import tokenizers_match
 
 

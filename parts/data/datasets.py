@@ -7,13 +7,15 @@ from parts.data.prepared import find_dataset, open_prepared
 from parts.data.shards import Source
 from parts.errors import UserError
 from parts.tokenizers.base import Tokenizer
+from parts.tokenizers.loading import opened
 
 
 def open_dataset(name: str, tokenizer: Tokenizer | None = None) -> tuple[Tokenizer, list[Source]]:
     """A dataset's sources, or with NAME:DOMAIN just that one. `tokenizer` is for tokens that other programs wrote."""
     folder = find_dataset(name)
     if folder and (folder / "meta.json").is_file():
-        return open_prepared(name, folder)
+        stored, sources = open_prepared(name, folder)
+        return opened(stored), sources
     dataset, _, domain = name.rpartition(":")
     if not folder and dataset and find_dataset(dataset):
         tokenizer, sources = open_dataset(dataset, tokenizer)

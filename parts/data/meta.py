@@ -17,10 +17,11 @@ class Counts(TypedDict):
     bytes: int
 
 
-class Domain(TypedDict):
+class Domain(TypedDict, total=False):
     train: Counts
     val: Counts
     fingerprint: str
+    begins: str
 
 
 class ShardEntry(TypedDict, total=False):

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from parts.data.shards import Shard, Source, Tokens, token_type
 from parts.errors import UserError
-from parts.tokenizers.base import FILE_NAMES, Tokenizer
-from parts.tokenizers.loading import load_tokenizer
+from parts.tokenizers.stored import FILE_NAMES, StoredTokenizer
 
 FORMAT = 2  # of datasets with 32-bit ids or conversations; all others are still written as format 1
 _CHECKED_TOKENS = 200_000_000  # two full shards
@@ -25,21 +24,24 @@ def find_dataset(name: str) -> Path | None:
     return found[0] if found else None
 
 
-def open_prepared(name: str, folder: Path) -> tuple[Tokenizer, list[Source]]:
+def open_prepared(name: str, folder: Path) -> tuple[StoredTokenizer, list[Source]]:
     try:
         return _open(name, folder)
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{folder / 'meta.json'} is damaged ({error!r}). {_REMEDY}") from None
 
 
-def _open(name: str, folder: Path) -> tuple[Tokenizer, list[Source]]:
+def _open(name: str, folder: Path) -> tuple[StoredTokenizer, list[Source]]:
     description = (folder / "meta.json").read_bytes()
     meta = json.loads(description)
     if meta["format"] > FORMAT:
         raise UserError(f"{folder} has format {meta['format']}, newer than this code's {FORMAT}. Update wrenlm.")
-    tokenizer = load_tokenizer(meta["tokenizer"], (folder / FILE_NAMES[meta["tokenizer"]]).read_bytes())
-    if tokenizer.fingerprint != meta["fingerprints"]["tokenizer"]:
-        raise UserError(f"the tokenizer in {folder} is not the one that made its shards. Restore it, or prepare again.")
+    blob = (folder / FILE_NAMES[meta["tokenizer"]]).read_bytes()
+    tokenizer = StoredTokenizer(meta["tokenizer"], blob, meta["vocab_size"], meta["boundary_id"])
+    if tokenizer.checksum() != meta["fingerprints"].get("tokenizer_file"):
+        from parts.tokenizers.loading import open_and_compare
+
+        tokenizer = open_and_compare(tokenizer, meta["fingerprints"]["tokenizer"], folder)
     dtype = token_type(tokenizer.vocab_size)
     shards: dict[tuple[str, str], list[Shard]] = {}
     checksums: dict[Shard, int] = {}
@@ -64,11 +66,10 @@ def _open(name: str, folder: Path) -> tuple[Tokenizer, list[Source]]:
             return open_conversations(shards.get((domain, split), []), tokenizer, meta["replies"])
         return Tokens(shards.get((domain, split), []), tokenizer, meta["domains"][domain][split]["bytes"])
 
-    sources = [
-        Source(name, domain, open_split(domain, "train"), open_split(domain, "val"), entry["fingerprint"])
-        for domain, entry in meta["domains"].items()
+    return tokenizer, [
+        Source(name, key, open_split(key, "train"), open_split(key, "val"), about["fingerprint"], about.get("begins"))
+        for key, about in meta["domains"].items()
     ]
-    return tokenizer, sources
 
 
 def _check_newest(checksums: dict[Shard, int], vocab_size: int) -> None:
@@ -78,10 +79,10 @@ def _check_newest(checksums: dict[Shard, int], vocab_size: int) -> None:
         allowance -= len(shard)
         if allowance < 0:
             break
-        checksum = highest = 0
+        checksum = 0
         for start in range(0, len(shard), 2**22):
-            ids = shard.map()[start : start + 2**22]
-            checksum, highest = zlib.crc32(ids.data, checksum), max(highest, int(ids.max()))
+            checksum = zlib.crc32(shard.map()[start : start + 2**22].data, checksum)
         if checksum != checksums[shard]:
+            highest = shard.map().max()
             fault = f"id {highest} is outside the vocabulary" if highest >= vocab_size else "its checksum differs"
             raise UserError(f"the shard {shard.path} is damaged: {fault}. {_REMEDY}")

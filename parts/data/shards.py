@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from parts.errors import UserError
-from parts.tokenizers.base import Tokenizer
+from parts.tokenizers.stored import StoredTokenizer
 
 PAST_THE_END = -100  # fills a last, short window; it is id 0, unscored
 
@@ -54,7 +54,7 @@ class Tokens:
 
     holds_conversations = False
 
-    def __init__(self, shards: Sequence[Shard | np.ndarray], tokenizer: Tokenizer, size: float = 0) -> None:
+    def __init__(self, shards: Sequence[Shard | np.ndarray], tokenizer: StoredTokenizer, size: float = 0) -> None:
         self.bytes = size  # of the scored text, in UTF-8
         self.shards = list(shards)
         self.vocab_size = tokenizer.vocab_size
@@ -74,14 +74,10 @@ class Tokens:
     def read(self, starts: np.ndarray, length: int) -> np.ndarray:
         """(len(starts), length) ids."""
         rows = np.full((len(starts), length), PAST_THE_END, np.int64)
-        first_shards = np.searchsorted(self.edges, starts, "right") - 1
-        last_shards = np.searchsorted(self.edges, starts + length - 1, "right") - 1
-        rows_in_shard: dict[int, list[int]] = {}
-        for row, (first, last) in enumerate(zip(first_shards.tolist(), last_shards.tolist(), strict=True)):
-            for index in range(first, min(last + 1, len(self.shards))):
-                rows_in_shard.setdefault(index, []).append(row)
-        for index, members in rows_in_shard.items():
-            shard = self.shards[index]
+        firsts, lasts = (np.searchsorted(self.edges, at, "right") - 1 for at in (starts, starts + length - 1))
+        touched = {index for first, last in zip(firsts, lasts, strict=True) for index in range(first, last + 1)}
+        for index in sorted(touched - {len(self.shards)}):
+            shard, members = self.shards[index], np.flatnonzero((firsts <= index) & (index <= lasts))
             ids = shard.map() if isinstance(shard, Shard) else shard
             for row, start in zip(members, (starts[members] - self.edges[index]).tolist(), strict=True):
                 part = ids[max(start, 0) : start + length]
@@ -104,6 +100,7 @@ class Source:
     train: Tokens
     val: Tokens
     fingerprint: str  # of the content, wherever it is kept
+    begins: str | None = None  # its first training text, if prepare.py has decoded that
 
     @property
     def name(self) -> str:

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parts.data.batches import Batch, Data, DataSettings
+from parts.data.batches import Batch, Data
 from parts.data.encoding import encode_chunk
 from parts.data.shards import Source, Tokens
 from parts.data.tokenizer_sources import existing_tokenizer
 from parts.errors import UserError, note
 from parts.files import Checkpoint
 from parts.processes import World
+from parts.protocols import DataSettings
 from parts.text.documents import Chunk
 from parts.text.reading import Reader, Reading
 from parts.tokenizers.base import Tokenizer

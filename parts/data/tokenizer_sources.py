@@ -7,8 +7,9 @@ from pathlib import Path
 from parts.data.datasets import open_dataset
 from parts.data.prepared import find_dataset
 from parts.errors import UserError, note
-from parts.tokenizers.base import FILE_NAMES, Tokenizer
+from parts.tokenizers.base import Tokenizer
 from parts.tokenizers.loading import load_tokenizer
+from parts.tokenizers.stored import FILE_NAMES
 
 TRAINABLE = ("bpe", "char", "lengthmax")
 

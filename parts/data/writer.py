@@ -19,8 +19,9 @@ from parts.files import replacing
 from parts.text.documents import Bookmark, Chunk
 from parts.text.files import DATASET_FILE
 from parts.text.reading import Layout
-from parts.tokenizers.base import FILE_NAMES, Tokenizer
+from parts.tokenizers.base import Tokenizer
 from parts.tokenizers.loading import load_tokenizer
+from parts.tokenizers.stored import FILE_NAMES
 
 
 class Place(TypedDict):
@@ -173,7 +174,9 @@ class ShardWriter:
         domains = dict(sorted(self.state["domains"].items()))
         for name, domain in domains.items():
             domain["fingerprint"] = fingerprint_of(self.folder, self.state["shards"], name)
+            domain["begins"] = tokenizer.decode(self._first_ids(name, dtype))
         reply_lists = [name for shard in self.state["shards"] for name in files_of(shard)[1:]]
+        fingerprints = {"tokenizer": tokenizer.fingerprint, "tokenizer_file": tokenizer.checksum()}
         self.state["meta"] = {
             "format": FORMAT if reply_lists or dtype.name != "uint16" else 1,
             "dtype": dtype.name,
@@ -184,12 +187,16 @@ class ShardWriter:
             "splits": {split: self.totals(split) for split in SPLITS},
             "domains": domains,
             "shards": self.state["shards"],
-            "fingerprints": {"tokenizer": tokenizer.fingerprint, "recipe": self.state["recipe"]},
+            "fingerprints": fingerprints | {"recipe": self.state["recipe"]},
             "read": self.state["read"],
             "versions": self.state.get("versions", {}),
             "replies": {name: zlib.crc32((self.folder / name).read_bytes()) for name in reply_lists},
         }
         self.save_state()
+
+    def _first_ids(self, domain: str, dtype: np.dtype) -> list[int]:
+        shards = [shard for shard in self.state["shards"] if shard["domain"] == domain and shard["split"] == "train"]
+        return np.fromfile(self.folder / shards[0]["file"], dtype, count=60).tolist() if shards else []
 
     def publish(self) -> Meta:
         """Replace the earlier dataset, if any. After a kill half-way, running this again completes it."""

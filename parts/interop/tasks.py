@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from model import Transformer
-from parts.errors import UserError, note, suggest
+from parts.errors import UserError, note
 from parts.extras import import_extra
 from parts.interop.boundary import expects_boundary
+from parts.misspelling import suggest
 from parts.tokenizers.base import Tokenizer
 
 if TYPE_CHECKING:

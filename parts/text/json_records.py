@@ -1,10 +1,9 @@
 """Records from JSON Lines, and from JSON of any size, whatever they are wrapped in."""
 
 import json
-import re
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from pathlib import Path
-from typing import IO, cast
+from typing import cast
 
 from parts.errors import UserError
 from parts.text.conversations import turn_list
@@ -20,11 +19,10 @@ from parts.text.fields import (
     value_at,
 )
 from parts.text.files import InputFile
+from parts.text.json_scanner import LONG, Scanner
 from parts.text.records import Records, check_length, lines_of
 
 _HELD_CHARS = 2**22  # a longer list is read an item at a time
-_LONG = object()  # stands for a value that is longer
-_NOT_SPACE = re.compile(r"\S|\Z")
 
 
 def json_lines(file: InputFile) -> Records:
@@ -41,7 +39,7 @@ def json_lines(file: InputFile) -> Records:
 def json_values(file: InputFile, asked: list[str]) -> Records:
     """The items of an array, the records that an object wraps, or values one after another."""
     with file.open_text() as stream:
-        scanner, count = _Scanner(stream, file.path), 0
+        scanner, count = Scanner(stream, file.path), 0
         while start := scanner.peek():
             line, count = scanner.line, count + 1
             if start == "[":
@@ -147,10 +145,10 @@ def _mention_left_out(members: Record, path: Path) -> None:
             note_once(f"{path}: what is under {key} is not read. --text_field={key}.FIELD would choose it")
 
 
-def _stream_long_list(scanner: "_Scanner", asked: list[str], trail: str) -> Generator[tuple[str, object], None, object]:
+def _stream_long_list(scanner: Scanner, asked: list[str], trail: str) -> Generator[tuple[str, object], None, object]:
     """Reads one value. Yields the items of a list in it that is too long to hold, and returns the rest."""
     start = scanner.peek()
-    if (value := scanner.value(_HELD_CHARS if start in "[{" else 0)) is not _LONG:
+    if (value := scanner.value(_HELD_CHARS if start in "[{" else 0)) is not LONG:
         check_length(scanner.held, scanner.path, scanner.line)
         return value
     if start == "{":
@@ -188,74 +186,8 @@ def _is_asked(path: str, asked: list[str]) -> bool:
     return any(lies_under(name, path) for name in asked)
 
 
-def _two_lists(scanner: "_Scanner", other: str) -> UserError:
+def _two_lists(scanner: Scanner, other: str) -> UserError:
     return UserError(
         f"{scanner.path} has lists under both {scanner.streamed} and {other}. "
         f"Choose one, as with --text_field={other} or {other}.FIELD, or save the records as JSON Lines."
     )
-
-
-class _Scanner:
-    """Steps through JSON with only a stretch of it in memory."""
-
-    def __init__(self, stream: IO[str], path: Path) -> None:
-        self.stream, self.path = stream, path
-        self.text, self.at, self.line = "", 0, 1
-        self.held = 0  # characters of the values that were read
-        self.streamed = ""  # the path of the list whose items were handed out
-        self._decode = json.JSONDecoder().raw_decode
-
-    def peek(self) -> str:
-        """The next character that is not a space, or "" at the end."""
-        while True:
-            if found := _NOT_SPACE.search(self.text, self.at):
-                self._advance(found.start())
-            if self.at < len(self.text) or not self._read_more():
-                return self.text[self.at : self.at + 1]
-
-    def expect(self, character: str) -> None:
-        if self.peek() != character:
-            raise self._invalid(f"a {character!r} is missing" if self.peek() else "it never ends", self.line)
-        self.at += 1
-
-    def entries(self, closing: str) -> Iterator[None]:
-        """Stops before each entry of the array or object that begins here. The caller reads the entry."""
-        self.at += 1
-        while self.peek() != closing:
-            yield
-            if self.peek() != closing:
-                self.expect(",")
-        self.at += 1
-
-    def value(self, most_chars: int = 0) -> object:
-        """The next value; or _LONG, without moving, if it has over `most_chars` characters."""
-        self.peek()
-        while True:
-            try:
-                value, end = self._decode(self.text, self.at)
-                if end < len(self.text) - 2 or not self._read_more():  # a number may go on
-                    break
-            except json.JSONDecodeError as error:
-                line = self.line + self.text.count("\n", self.at, error.pos)
-                may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
-                if may_be_cut and 0 < most_chars < len(self.text) - self.at:
-                    return _LONG
-                check_length(len(self.text) - self.at, self.path, self.line)
-                if not (may_be_cut and self._read_more()):
-                    raise self._invalid(error.msg, line) from None
-        check_length(end - self.at, self.path, self.line)
-        self.held += end - self.at
-        self._advance(end)
-        return value
-
-    def _advance(self, end: int) -> None:
-        self.line += self.text.count("\n", self.at, end)
-        self.at = end
-
-    def _read_more(self) -> bool:
-        if more := self.stream.read(max(2**20, len(self.text) - self.at)):
-            self.text, self.at = self.text[self.at :] + more, 0
-        return bool(more)
-
-    def _invalid(self, reason: str, line: int) -> UserError:
-        return UserError(f"{self.path}, line {line}: invalid JSON ({reason}). What follows cannot be read: repair it.")

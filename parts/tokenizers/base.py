@@ -1,4 +1,4 @@
-"""Tokenizers: text to ids and back. Each is one blob of bytes, kept in its dataset and in every checkpoint."""
+"""Tokenizers: text to ids and back."""
 
 import hashlib
 from collections.abc import Iterable
@@ -7,20 +7,10 @@ from typing import TypedDict
 
 import numpy as np
 
+from parts.tokenizers.stored import StoredTokenizer
+
 MAX_VOCAB = 65536  # of a tokenizer trained here, so that its shards hold uint16
-FILE_NAMES = {
-    "sentencepiece": "tokenizer.model",
-    "char": "characters.json",
-    "lengthmax": "lengthmax.json",
-    "huggingface": "huggingface.json",
-    "numbers": "numbers.json",
-}
 SPACE_MARK = "\u2581"  # how sentencepiece writes a space
-
-
-class TokenizerState(TypedDict):
-    kind: str
-    blob: bytes
 
 
 class Imported(TypedDict, total=False):
@@ -33,11 +23,9 @@ class Imported(TypedDict, total=False):
     prefix_rule: str  # which text after a special token gets the dummy prefix; see special.py
 
 
-class Tokenizer:
-    kind: str
+class Tokenizer(StoredTokenizer):
     pieces: list[bytes]  # the UTF-8 that each id stands for; empty for special ids
     special_ids: dict[str, int]  # by their names, such as "</s>"
-    boundary_id: int | None  # stands before each document
     dummy_prefix = False  # whether a document is encoded as if it began with a space
     swallows: list[str] = []  # a pattern for each special token that takes in the spaces beside it
 
@@ -68,8 +56,8 @@ class Tokenizer:
     def piece(self, token: int, starts_document: bool) -> bytes:
         return self.pieces[token].removeprefix(b" " if starts_document and self.dummy_prefix else b"")
 
-    @property
-    def vocab_size(self) -> int:
+    @cached_property
+    def vocab_size(self) -> int:  # type: ignore[override]
         return len(self.pieces)
 
     @property
@@ -85,6 +73,3 @@ class Tokenizer:
     def fingerprint(self) -> str:
         """Equal for tokenizers whose ids mean the same, whatever else their files hold."""
         return hashlib.sha256(repr((self.pieces, self.dummy_prefix)).encode()).hexdigest()[:32]
-
-    def state(self) -> TokenizerState:
-        return {"kind": self.kind, "blob": self.blob}

@@ -15,9 +15,10 @@ from torch.optim import Optimizer
 from configurator import Values, marked
 from model import ModelConfig
 from parts import devices
-from parts.data.batches import Data, DataSettings
+from parts.data.batches import Data
 from parts.errors import UserError
 from parts.processes import World
+from parts.protocols import DataSettings
 from parts.training import budget_rule as rule
 from parts.training import command, setup
 from parts.training.memory import device_bytes

@@ -8,7 +8,6 @@ from parts import devices
 from parts.data.batches import Data
 from parts.errors import UserError, note
 from parts.training.evaluation import score_in_chunks
-from parts.training.folder import RunFolder
 
 
 def check_before_training(model: Transformer, data: Data, dtype: torch.dtype) -> None:
@@ -46,12 +45,3 @@ def warn_of_untrained_weights(model: Transformer) -> None:
     """After a step."""
     if names := [name for name, weight in model.named_parameters() if weight.requires_grad and weight.grad is None]:
         note(f"warning: the objective does not depend on these weights, so they do not train: {', '.join(names)}")
-
-
-def divergence(step: int, folder: RunFolder) -> UserError:
-    folder.close(finished=False)
-    way_on = "--resume and " if (folder.current / "latest.pt").exists() else ""
-    return UserError(
-        f"training diverged: at step {step} the loss or gradients are not finite, so those weights were not saved. "
-        f"Run again with {way_on}a lower --learning_rate; --z_loss or --dtype=float32 may help too."
-    )

@@ -1,6 +1,5 @@
 """From train.py's command line, and whatever the run starts from, to its settings."""
 
-import sys
 from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
@@ -20,10 +19,6 @@ _SPELT_IN_SEVERAL_WAYS = {"variants", "init_from", "resume", "resume_from", "wan
 
 def read_command(schema: type[_Settings]) -> tuple[Values, _Settings]:
     """The settings given, and the defaults with those that say where to start. Stored settings may yet join them."""
-    if {"--help", "-h"} & set(sys.argv):
-        from parts.variant_files import settings_by_variant
-
-        read_arguments(schema, *settings_by_variant().values())
     given = read_arguments(schema)
     given |= check(schema, {key: given[key] for key in given.keys() & _names(schema)})
     if given.keys() - (_names(schema) - _SPELT_IN_SEVERAL_WAYS):
@@ -32,7 +27,7 @@ def read_command(schema: type[_Settings]) -> tuple[Values, _Settings]:
         given = in_our_terms(given, _names(schema))
     if [key for key in given if key in ("epochs", "max_iters")][-1:] == ["max_iters"]:
         given["epochs"] = 0.0  # of the two ways to give the length, the later counts
-    first_needed = marked(schema, "once") | {"device", "timeout_minutes", "out_dir", "init_from", "fsdp"}
+    first_needed = marked(schema, "once") | {"device", "timeout_minutes", "out_dir", "init_from", "fsdp", "keep_last"}
     return given, build(schema, {key: given[key] for key in given.keys() & first_needed})
 
 
@@ -46,7 +41,7 @@ def resolve(schema: type[_Settings], values: Values) -> _Settings:
 
 def settle(schema: type[_Settings], values: Values, data: Data, start: "Start | None") -> _Settings:
     """With the settings that follow from the data. An imported model may have more rows than its tokenizer has ids."""
-    vocab_size = start.origin["settings"]["vocab_size"] if start else data.tokenizer.vocab_size
+    vocab_size = start.origin["settings"]["vocab_size"] if start else data.stored_tokenizer.vocab_size
     if values.get("vocab_size", vocab_size) != vocab_size:
         note(f"vocab_size comes from the dataset and is {vocab_size}; prepare.py's --vocab_size sets it")
     from_data = {"vocab_size": vocab_size, "n_source": len(data.sources), "max_iters": data.total_steps}

@@ -124,4 +124,4 @@ def _keep_chat_template(origin: Checkpoint, data: Data) -> None:
     if tokenizer.chat_template and not data.tokenizer.chat_template:
         if data.holds_conversations:
             raise UserError("these conversations are not in the model's chat template. Prepare with --tokenizer=MODEL.")
-        data.tokenizer = tokenizer
+        data.tokenizer = data.stored_tokenizer = tokenizer

@@ -15,10 +15,6 @@ from parts.processes import World
 from parts.training.progress import StopRequest
 
 
-class _Interrupted(Exception):
-    pass
-
-
 def score_in_chunks(model: Transformer, batch_size: int, scaler: GradScaler | None = None) -> Score | None:
     """A `score` for model(...), if the logits of such a batch would take much memory, or on a CPU much of the time."""
     config, on_cpu = model.config, model.embedding.weight.is_cpu
@@ -69,7 +65,7 @@ def score_tokens(
                 raise
             stop.fail(error)
         if world.any(bool(stop)):
-            raise _Interrupted
+            raise InterruptedError
         targets, batch = int((batch.targets != IGNORE).sum()), batch.to(world.device)
         output = model(batch.tokens, batch.targets, score=score)
         sums.append(torch.stack([output.loss * targets, (output.accuracy * targets).round(), sums[0][0] + targets]))
@@ -82,7 +78,7 @@ def evaluate(model: Transformer, data: Data, rows: int, stop: StopRequest) -> di
     model.eval()
     try:
         return _evaluate_split(model, data, "val", rows, stop) | _evaluate_split(model, data, "train", rows, stop)
-    except _Interrupted:
+    except InterruptedError:
         return {}
     finally:
         model.train()

@@ -8,16 +8,17 @@ import torch
 
 from configurator import Values
 from parts.errors import UserError
-from parts.files import CHECKPOINT_NAME, Checkpoint, checkpoints_in, link, lock_folder, replacing
+from parts.files import Checkpoint, link, lock_folder, replacing
 from parts.processes import World
 from parts.training.provenance import record_code
 
-_CONFIG_HEADER = b"# This run's settings, resolved. Usable as a config file."
+CONFIG_HEADER = b"# This run's settings, resolved. Usable as a config file."
+OWN_FILES = ("config.py", "metrics.jsonl", "finished")
 _COPY_LIMIT = 2**28  # bytes. On a CPU a larger save is not worth a second copy in memory, so training waits for it
 
 
 class RunFolder(AbstractContextManager):
-    """A plain new run's; used_folder.py adds what others need. `begin` is for rank 0, the rest for every process."""
+    """One that was empty; used_folder.py has the others. `begin` is for rank 0, the rest for every process."""
 
     def __init__(self, path: str, world: World) -> None:
         self.path, self.world = Path(path).expanduser(), world
@@ -26,35 +27,19 @@ class RunFolder(AbstractContextManager):
         self._writer = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
 
-    def has_config(self) -> bool:
-        config = self.path / "config.py"
-        return config.is_file() and config.read_bytes().startswith(_CONFIG_HEADER)
-
     def begin(self, step: int, settings: Values) -> None:
         self._claim()
-        (self.path / "finished").unlink(missing_ok=True)
-        for leftover in self.path.glob("*.pt.tmp"):
-            if CHECKPOINT_NAME.fullmatch(leftover.stem):
-                leftover.unlink()
         self._start_records(step, settings)
         record_code(self.current / "code", step, settings["variants"])
 
     def _claim(self) -> None:
         self._lock.enter_context(lock_folder(self.path))
-        if checkpoints_in(self.path):
-            raise UserError(f"another run has just saved to {self.path}. Choose another --out_dir.")
-        if not self.has_config():
-            self._refuse_to_replace("config.py", "metrics.jsonl", "finished")
-
-    def _refuse_to_replace(self, *names: str) -> None:
-        for path in (self.path / name for name in names):
-            if path.exists() and path.stat().st_size:
-                raise UserError(f"{path} is not a run's, and a run would replace it. Choose another --out_dir.")
+        if any(self.path.glob("*.pt")) or any((self.path / name).exists() for name in OWN_FILES):
+            raise UserError(f"another run has just written to {self.path}. Choose another --out_dir.")
 
     def _start_records(self, step: int, settings: Values) -> None:
         self._write_config(settings)
         (self.current / "metrics.jsonl").write_bytes(b"")
-        (self.current / "wandb_id").unlink(missing_ok=True)
 
     def save(self, checkpoint: Checkpoint, is_best: bool, is_snapshot: bool, keep_last: int) -> None:
         """Write the checkpoint once, in the background, and give the file each name that is due. latest.pt is last."""
@@ -106,14 +91,11 @@ class RunFolder(AbstractContextManager):
             torch.save(checkpoint, file)
         for name in names[1:]:
             link(folder / names[0], folder / name)
-        if keep_last:
-            for old in [file for file in checkpoints_in(folder) if file.name.startswith("recent_")][keep_last:]:
-                old.unlink()
 
     def _write_config(self, settings: Values) -> None:
         lines = [f"{key} = {value!r}\n" for key, value in settings.items()]
         with replacing(self.current / "config.py") as file:
-            file.write(_CONFIG_HEADER + b"\n" + "".join(lines).encode())
+            file.write(CONFIG_HEADER + b"\n" + "".join(lines).encode())
 
 
 def _on_cpu(value: object, copy: bool, done: dict[tuple, torch.Tensor]) -> object:

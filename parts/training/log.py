@@ -1,8 +1,7 @@
-"""Reporting a run: metrics.jsonl, a bar on a terminal or plain lines in a log, and the trackers asked for."""
+"""Reporting a run: metrics.jsonl, and a bar on a terminal or plain lines in a log. full_log.py has the options."""
 
 import json
 import math
-import shlex
 import sys
 import time
 from contextlib import AbstractContextManager, suppress
@@ -12,7 +11,7 @@ import torch
 from configurator import Values
 from model import Transformer
 from parts.data.batches import Data
-from parts.devices import flops_per_token, peak_memory
+from parts.devices import peak_memory
 from parts.errors import UserError, note, printable
 from parts.training.folder import RunFolder
 from parts.training.progress import Progress
@@ -35,7 +34,9 @@ def describe_run(model: Transformer, data: Data, dtype: torch.dtype, settings: V
     note(f"device: {world.device}, dtype: {str(dtype).removeprefix('torch.')}, processes: {world.size}")
     note(f"{parameters:,} parameters, {data.total_steps:,} steps of {data.tokens_per_step:,} tokens")
     note("\n".join([*data.describe(), *data.advice()]))
-    note(f"the data begins: {data.tokenizer.decode(data.example(1).tokens[0, :60].tolist())[:60]!r}")
+    largest = data.sources[data.windows.index(max(data.windows))]
+    begins = largest.begins or data.tokenizer.decode(data.example(1).tokens[0, :60].tolist())
+    note(f"the data begins: {begins[:60]!r}")
     if settings["warmup_iters"] > settings["max_iters"]:
         note(f"warmup_iters ({settings['warmup_iters']}) is above max_iters, so the rate never reaches its peak")
 
@@ -43,26 +44,18 @@ def describe_run(model: Transformer, data: Data, dtype: torch.dtype, settings: V
 class Log(AbstractContextManager):
     """Every rank may call it; only rank 0 writes."""
 
-    def __init__(self, settings: Values, folder: RunFolder, progress: Progress, model: Transformer, data: Data) -> None:
-        self.settings, self.folder, self.progress, self.model, self.data = settings, folder, progress, model, data
+    def __init__(self, settings: Values, folder: RunFolder, progress: Progress, data: Data) -> None:
+        self.settings, self.folder, self.progress, self.data = settings, folder, progress, data
         self.writes = data.world.rank == 0
         self.began = time.monotonic() - progress.seconds
         self.timed_tokens, self.timed_seconds = 0.0, 0.0
         self.evaluations: list[dict[str, float]] = []
-        self.said_memorising = False
-        self.peak_tokens_per_s = self.terminal = self.trackers = None
-        if data.world.device.type == "cuda" and settings["dtype"] != "float32" and not settings["variants"]:
-            from parts.gpus import peak_flops
-
-            self.peak_tokens_per_s = peak_flops(data.world.device) * data.world.size / flops_per_token(model)
+        self.ruin = self.memorising = ""  # what the evaluations have given cause to say
+        self.terminal = None
         if self.writes and sys.stderr.isatty():
             from parts.training.terminal import Terminal
 
             self.terminal = Terminal(progress.step, settings["max_iters"])
-        if self.writes and (settings["tensorboard_log"] or settings["wandb_log"]):
-            from parts.training.trackers import Trackers
-
-            self.trackers = Trackers(folder, settings, progress.step)
 
     @property
     def seconds(self) -> float:
@@ -78,10 +71,6 @@ class Log(AbstractContextManager):
         record |= {"seconds": self.seconds, "skipped": progress.skipped}
         if memory:
             record["peak_memory_gb"] = memory / 1e9
-        if self.peak_tokens_per_s:
-            record["mfu"] = speed / self.peak_tokens_per_s
-        if self.data.mixture and self.settings["curriculum"]:
-            record["stage"] = self.data.mixture.stage(progress.step - 1)
         if self.terminal:
             self.terminal.advance(self.settings["max_iters"])
         if progress.skipped_in_a_row:
@@ -101,8 +90,11 @@ class Log(AbstractContextManager):
         self._show(record)
         if math.isfinite(record.get("val_loss", math.nan)):
             self._review(record)
-        if self.trackers:
-            self.trackers.write(record)
+
+    def divergence(self) -> UserError:
+        from parts.training import trouble
+
+        return trouble.divergence(self.progress.step, self.folder)
 
     def conclude(self, finished: bool, one_off_flags: list[str]) -> None:
         progress = self.progress
@@ -114,14 +106,12 @@ class Log(AbstractContextManager):
             self._say(f"{progress.skipped} steps were skipped as not finite")
         if progress.best_step >= 0:
             self._say(f"best val_loss {progress.best_loss:.4f}, at step {progress.best_step}")
-        if ruin := self._ruin():
-            self._say(ruin)
+        if self.ruin:
+            self._say(self.ruin)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self.terminal:
             self.terminal.close()
-        if self.trackers:
-            self.trackers.close(failed=bool(error or self._ruin()))
 
     def _show(self, record: dict[str, float]) -> None:
         scores = {key: f"{key} {value:.4f}" for key, value in record.items() if key.startswith(("val_", "train_"))}
@@ -136,34 +126,17 @@ class Log(AbstractContextManager):
             self._say(f"step {record['step']} evaluated", *scores.values())
 
     def _review(self, record: dict[str, float]) -> None:
-        """After an evaluation: a sample if asked for, and a warning when the run turns bad."""
-        if self.settings["sample_tokens"]:
-            from parts.generation import Generator
+        """After an evaluation: a warning, once, when the run turns bad."""
+        said, self.ruin, self.evaluations = (self.ruin, self.memorising), "", [*self.evaluations[-2:], record]
+        worse_than_guessing = math.log(self.settings["vocab_size"]) + 1
+        if record["val_loss"] > min(self.progress.best_loss, worse_than_guessing):
+            from parts.training import trouble
 
-            generator = Generator(self.model.eval(), self.data.tokenizer, seed=self.progress.step)
-            with suppress(UserError):  # weights too broken to sample from are reported as a divergence
-                self._say("sample: " + "".join(texts[0] for texts in generator.stream(self.settings["sample_tokens"])))
-            self.model.train()
-        was_ruined, self.evaluations = self._ruin(), [*self.evaluations[-2:], record]
-        val, train = ([each[key] for each in self.evaluations] for key in ("val_loss", "train_loss"))
-        if (ruin := self._ruin()) and not was_ruined:
-            self._say(ruin)
-        elif len(val) == 3 and val[0] < val[1] < val[2] and train[0] > train[1] > train[2] and not self.said_memorising:
-            self.said_memorising = True
-            self._say("val_loss rises while train_loss falls: the model is memorising. Add text or --dropout.")
-
-    def _ruin(self) -> str:
-        """A warning, if the last evaluation was far worse than the best, or than guessing."""
-        loss, progress = self.evaluations[-1]["val_loss"] if self.evaluations else 0, self.progress
-        if loss > 1.25 * progress.best_loss + 0.1:
-            back = shlex.quote(f"--resume_from={self.folder.path / 'best.pt'}")
-            return (
-                f"warning: val_loss {loss:.4f} is far worse than the best, {progress.best_loss:.4f} at step "
-                f"{progress.best_step}. To go back, run with {back} and a lower --learning_rate."
-            )
-        if loss > math.log(self.settings["vocab_size"]) + 1:
-            return f"warning: val_loss {loss:.4f} is worse than guessing. Start again with a lower --learning_rate."
-        return ""
+            self.ruin = trouble.ruin(record["val_loss"], worse_than_guessing, self.progress, self.folder.path)
+            self.memorising = self.memorising or trouble.memorising(self.evaluations)
+        for before, now in zip(said, (self.ruin, self.memorising), strict=True):
+            if now and not before:
+                self._say(now)
 
     def _say(self, *fields: str) -> None:
         with suppress(OSError):  # Ctrl-C also ends the `tee` of a pipe, and the save is still to come

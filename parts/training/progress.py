@@ -7,16 +7,13 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Protocol
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from parts.protocols import Schedule
 
 STARTED, SECONDS_BEFORE = time.monotonic(), time.process_time()  # Python and torch load before our clock begins
 UNDER_TORCHRUN = "TORCHELASTIC_RUN_ID" in os.environ
-
-
-class Schedule(Protocol):
-    max_iters: int
-    eval_interval: int
-    patience: int
 
 
 @dataclass
@@ -48,10 +45,10 @@ class Progress:
     def every(self, interval: int) -> bool:
         return interval > 0 and self.step > 0 and self.step % interval == 0
 
-    def evaluation_is_due(self, schedule: Schedule) -> bool:
+    def evaluation_is_due(self, schedule: "Schedule") -> bool:
         return (self.every(schedule.eval_interval) or self.step >= schedule.max_iters) and "val_loss" not in self.record
 
-    def is_finished(self, schedule: Schedule) -> bool:
+    def is_finished(self, schedule: "Schedule") -> bool:
         return self.step >= schedule.max_iters or 0 < schedule.patience <= self.evaluations_since_best
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from parts.checkpoint_file import DamagedCheckpoint, read_checkpoint
 from parts.errors import UserError, note
-from parts.files import STAGING, Checkpoint, checkpoints_in, link
+from parts.files import Checkpoint, link
+from parts.training.run_files import STAGING, checkpoints_in
 
 BRANCH_FILE = "branched_from"
 _READY = STAGING + ".ready"  # its name once the run that it replaces is gone

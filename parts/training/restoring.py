@@ -11,10 +11,12 @@ from configurator import Values
 from parts.checkpoint import open_checkpoint
 from parts.checkpoint_file import DamagedCheckpoint, read_checkpoint
 from parts.errors import UserError, note
-from parts.files import Checkpoint, checkpoints_in
+from parts.files import Checkpoint
 from parts.processes import World
-from parts.training.progress import Progress, Schedule
+from parts.protocols import Schedule
+from parts.training.progress import Progress
 from parts.training.rearranging import BRANCH_FILE, file_of_best
+from parts.training.run_files import checkpoints_in
 from parts.training.used_folder import UsedFolder
 
 

@@ -12,17 +12,22 @@ from torch.amp import GradScaler
 from configurator import Values
 from model import ModelConfig, Score, Transformer
 from parts import devices
-from parts.data.batches import Data, DataSettings
+from parts.data.batches import Data
 from parts.data.prepared import find_dataset, open_prepared
 from parts.errors import note
 from parts.files import Checkpoint
 from parts.processes import World
 from parts.training.evaluation import score_in_chunks
 from parts.training.folder import RunFolder
-from parts.training.progress import UNDER_TORCHRUN
+from parts.training.log import Log
+from parts.training.progress import UNDER_TORCHRUN, Progress
 
 if TYPE_CHECKING:
+    from parts.protocols import DataSettings
     from parts.training.start import Request, Start
+
+_WORTH_COMPILING = {"cpu": 3e14, "cuda": 5e15}  # FLOPs in a process: enough to earn back the minute that it takes
+_MORE_TO_LOG = ("curriculum", "sample_tokens", "tensorboard_log", "wandb_log")
 
 
 def join(device: torch.device, timeout_minutes: float) -> World:
@@ -45,14 +50,15 @@ def first_to_fail(explained: bool) -> bool:
 def find_start(asked: "Request", world: World) -> tuple[RunFolder, "Start | None"]:
     """The run's folder, and the weights to start from: its own, or a model's to fine-tune. None for a new model."""
     is_empty = world.on_main(lambda: not any(Path(asked.out_dir).expanduser().glob("*")))
-    if is_empty and asked.init_from == "scratch" and not (asked.resume or asked.overwrite or asked.fsdp):
+    is_plain = asked.init_from == "scratch" and not (asked.resume or asked.overwrite or asked.fsdp or asked.keep_last)
+    if is_empty and is_plain:
         return RunFolder(asked.out_dir, world), None
     from parts.training.start import look_for_weights
 
     return look_for_weights(asked, world)
 
 
-def open_data(cfg: DataSettings, world: World, saved: Checkpoint | None = None) -> Data:
+def open_data(cfg: "DataSettings", world: World, saved: Checkpoint | None = None) -> Data:
     is_plain = isinstance(cfg.dataset, str) and not (cfg.tokenizer or cfg.text_field)
     if is_plain and (folder := find_dataset(str(cfg.dataset))) and (folder / "meta.json").is_file():
         return Data(*open_prepared(str(cfg.dataset), folder), cfg, world)
@@ -91,7 +97,7 @@ def distribute_and_compile(
         net = distributed.replicate(model, data, dtype, score)
 
     tokens = data.tokens_per_step * data.total_steps / world.size
-    worthwhile = devices.worth_compiling(world.device, devices.flops_per_token(model) * tokens)
+    worthwhile = devices.flops_per_token(model) * tokens > _WORTH_COMPILING.get(world.device.type, float("inf"))
     wanted = worthwhile if compile == "auto" else compile
     note(f"compile: {'on' if wanted else 'off'}")
     if not wanted:
@@ -99,3 +105,11 @@ def distribute_and_compile(
     from parts.training import compiling
 
     return compiling.compile_model(net, model, score, data, dtype, sharded, insist=compile is True)
+
+
+def open_log(settings: Values, folder: RunFolder, progress: Progress, model: Transformer, data: Data) -> Log:
+    if data.world.device.type != "cuda" and not any(settings[key] for key in _MORE_TO_LOG):
+        return Log(settings, folder, progress, data)
+    from parts.training.full_log import FullLog
+
+    return FullLog(settings, folder, progress, data, model)

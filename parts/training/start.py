@@ -27,6 +27,7 @@ class Request(Protocol):
     overwrite: bool
     dry_run: bool
     fsdp: bool
+    keep_last: int
 
 
 @dataclass

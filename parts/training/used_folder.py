@@ -1,13 +1,18 @@
-"""The folder of a run that goes on, goes back, replaces another or is sharded. rearranging.py moves the files."""
+"""The folder of a run that goes on, goes back, replaces another, is sharded or keeps its recent saves.
+
+rearranging.py moves the files.
+"""
 
 import re
+from collections.abc import Iterable
 
 from configurator import Values
-from parts.errors import note
-from parts.files import STAGING, Checkpoint, checkpoints_in, lock_folder, replacing
+from parts.errors import UserError, note
+from parts.files import Checkpoint, lock_folder, replacing
 from parts.processes import World
 from parts.training import launcher, rearranging
-from parts.training.folder import RunFolder
+from parts.training.folder import CONFIG_HEADER, OWN_FILES, RunFolder
+from parts.training.run_files import CHECKPOINT_NAME, STAGING, checkpoints_in
 
 
 class UsedFolder(RunFolder):
@@ -24,6 +29,10 @@ class UsedFolder(RunFolder):
     def replaces_a_run(self) -> bool:
         """That run stays until this one has saved."""
         return self.current != self.path
+
+    def has_config(self) -> bool:
+        config = self.path / "config.py"
+        return config.is_file() and config.read_bytes().startswith(CONFIG_HEADER)
 
     def _open(self, overwrite: bool, dry_run: bool) -> bool:
         """Lock a folder that holds a run. Returns whether that run is to be replaced."""
@@ -43,19 +52,29 @@ class UsedFolder(RunFolder):
 
     def _claim(self) -> None:
         if not self._is_locked:
-            super()._claim()
-        elif checkpoints_in(self.path):
+            self._lock.enter_context(lock_folder(self.path))
+            if checkpoints_in(self.path):
+                raise UserError(f"another run has just saved to {self.path}. Choose another --out_dir.")
+        if holds_a_run := bool(checkpoints_in(self.path)):
             rearranging.clear_the_way(self.path, self.has_config())
-            if not self.has_config():
-                self._refuse_to_replace("config.py")
-        elif not self.has_config():
-            self._refuse_to_replace("config.py", "metrics.jsonl", "finished")
+        if not self.has_config():
+            self._refuse_to_replace(["config.py"] if holds_a_run else OWN_FILES)
         if self.goes_back_to:
             rearranging.go_back(self.goes_back_to, self.path)
         self.current.mkdir(exist_ok=True)
+        (self.path / "finished").unlink(missing_ok=True)
+        for leftover in self.path.glob("*.pt.tmp"):
+            if CHECKPOINT_NAME.fullmatch(leftover.stem):
+                leftover.unlink()
+
+    def _refuse_to_replace(self, names: Iterable[str]) -> None:
+        for path in (self.path / name for name in names):
+            if path.exists() and path.stat().st_size:
+                raise UserError(f"{path} is not a run's, and a run would replace it. Choose another --out_dir.")
 
     def _start_records(self, step: int, settings: Values) -> None:
         if not self.continues:
+            (self.current / "wandb_id").unlink(missing_ok=True)
             return super()._start_records(step, settings)
         metrics = self.path / "metrics.jsonl"
         metrics.touch()
@@ -80,6 +99,10 @@ class UsedFolder(RunFolder):
             rearranging.set_aside([self.current / "best.pt"], "its val_loss no longer compares")
         self.best_is_stale = False
         super()._write(checkpoint, names, keep_last)
+        if keep_last:
+            recent = [file for file in checkpoints_in(self.current) if file.name.startswith("recent_")]
+            for old in recent[keep_last:]:
+                old.unlink()
         if self.replaces_a_run or (self.path / "shards").exists():
             rearranging.complete_replacement(self.path)
             rearranging.remove_unused_shards(self.path)
