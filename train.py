@@ -48,10 +48,10 @@ class Settings(ModelConfig):  # the model's own settings, and what Shape and Fre
     budget_minutes: Amount = 0.0  # if above 0, choose what is not given, for the best model in this time
     learning_rate: Amount = 1e-3  # at its peak
     min_lr: Amount = AUTO  # where the decay ends; follows learning_rate (a tenth of it)
-    schedule: Literal["cosine", "wsd", "constant"] = "cosine"  # after warmup; wsd holds the peak, then falls linearly
+    schedule: Literal["cosine", "wsd", "constant", "averaged"] = "cosine"  # after warmup; wsd holds, then falls
     warmup_iters: Count = 100  # updates of linear rise to the peak
     lr_decay_iters: Count = AUTO  # the update at which min_lr is reached; follows max_iters
-    decay_fraction: Amount = 0.4  # the share of lr_decay_iters that wsd spends falling
+    decay_fraction: Amount = 0.4  # the last part of the run, in which wsd falls and averaged averages the weights
     # Optimizer
     optimizer: str = "adamw"  # adamw, muon, or the name of a class in torch.optim
     optimizer_args: dict = field(default_factory=dict)  # further arguments for a torch.optim class
@@ -112,7 +112,7 @@ def learning_rate_at(step: int, cfg: Settings) -> float:
     """The rate of the update that follows `step` earlier ones."""
     if step < cfg.warmup_iters:
         return cfg.learning_rate * (step + 1) / cfg.warmup_iters
-    if cfg.schedule == "constant":
+    if cfg.schedule in ("constant", "averaged"):
         return cfg.learning_rate
     start = max(cfg.warmup_iters, cfg.lr_decay_iters * (1 - cfg.decay_fraction) if cfg.schedule == "wsd" else 0)
     done = min(1, max(0, step - start) / max(1, cfg.lr_decay_iters - start))
@@ -258,6 +258,10 @@ def main() -> None:
             if step > first:
                 began = time.perf_counter()
                 metrics = train_step(step - 1)
+                if cfg.schedule == "averaged":
+                    from parts.training.averaging import average_weights
+
+                    average_weights(optimizer, step, cfg.max_iters, cfg.decay_fraction)
                 stopping = metrics.pop("stop") > 0
                 progress.count_step(int(metrics["tokens"]), bool(metrics.pop("finite")))
                 progress.record = log.step(metrics, time.perf_counter() - began)

@@ -4,7 +4,7 @@ import statistics
 import tempfile
 from dataclasses import dataclass, field
 
-from bench.running import bits_per_byte, print_row, require_text, run
+from bench.running import bits_per_byte, metrics, print_row, require_text, run
 from configurator import Count, configure
 from parts.errors import note, run_script
 
@@ -27,6 +27,11 @@ class Settings:
     ablate: bool = False  # in place of the race
 
 
+def _quiet_speed(out_dir: str) -> float:
+    """Tokens/s in the fastest tenth of the run, which shows a step's cost better than a noisy machine's total does."""
+    return statistics.quantiles([line["tokens_per_s"] for line in metrics(out_dir)], n=10)[-1]
+
+
 def main() -> None:
     cfg = configure(Settings)
     require_text(cfg.input, cfg.val_input)
@@ -35,7 +40,7 @@ def main() -> None:
         recipes |= {name: ("speedrun", settings) for name, settings in _ABLATIONS.items()}
     else:
         recipes["the race's recipe"] = ("race_stories", {})
-    results: dict[str, list[tuple[float, float]]] = {name: [] for name in recipes}
+    results: dict[str, list[tuple[float, float, float]]] = {name: [] for name in recipes}
     with tempfile.TemporaryDirectory() as folder:
         for preset in {preset for preset, _ in recipes.values()}:
             texts = {"input": cfg.input, "val_input": cfg.val_input}
@@ -44,15 +49,15 @@ def main() -> None:
             for name, (preset, settings) in recipes.items():
                 out_dir = f"{folder}/{name} {seed}"
                 common = {"dataset": f"{folder}/{preset}", "out_dir": out_dir, "dtype": "float32", "device": "cpu"}
-                _, seconds = run("train.py", f"config/{preset}.py", **common, **settings, seed=seed)
-                results[name].append((bits_per_byte(out_dir, cfg.val_input), seconds))
-                note(f"{name}, seed {seed}: {results[name][-1][0]:.4f} bits a byte in {seconds:.1f} s")
-    print_row("recipe", "bits per byte", "spread", "seconds", header=True)
+                _, seconds = run("train.py", f"config/{preset}.py", **common, **settings, seed=seed, log_interval=10)
+                bits, speed = bits_per_byte(out_dir, cfg.val_input), _quiet_speed(out_dir)
+                results[name].append((bits, seconds, speed))
+                note(f"{name}, seed {seed}: {bits:.4f} bits a byte in {seconds:.1f} s, at {speed:,.0f} tokens/s")
+    print_row("recipe", "bits per byte", "spread", "seconds", "tokens/s when quiet", header=True)
     for name, runs in results.items():
-        bits, times = zip(*runs, strict=True)
-        print_row(
-            name, f"{statistics.mean(bits):.4f}", f"{max(bits) - min(bits):.4f}", f"{statistics.median(times):.1f}"
-        )
+        scores, times, speeds = zip(*runs, strict=True)
+        mean, spread = statistics.mean(scores), max(scores) - min(scores)
+        print_row(name, f"{mean:.4f}", f"{spread:.4f}", f"{statistics.median(times):.1f}", f"{max(speeds):,.0f}")
 
 
 if __name__ == "__main__":

@@ -68,6 +68,7 @@ def test_little_text_is_regularised_and_not_repeated_without_end():
     little, plenty = settings_of(situation(900, tokens=50_000)), settings_of(situation(900))
     assert tokens_of(little) <= 11 * 50_000 and little.n_embd < plenty.n_embd
     assert little.dropout > 0.2 and plenty.dropout == 0
+    assert (little.schedule, plenty.schedule) == ("averaged", "wsd")
 
 
 @pytest.mark.parametrize(("stride", "windows_a_token"), [(0, 1), (32, 4)])

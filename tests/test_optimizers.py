@@ -1,9 +1,10 @@
 import pytest
 import torch
 import transformers
-from helpers import column, randomised, start_training, train
+from helpers import assert_same_run, column, randomised, saved, start_training, train
 
 from parts.assembly import build_model
+from parts.checkpoint import open_checkpoint
 from parts.training.muon import Muon, orthogonalise, orthogonalise_squares
 from train import Settings, _build_optimizer, learning_rate_at
 
@@ -22,6 +23,27 @@ def test_schedules_match_transformers_after_warmup(schedule):
     expected = [(step + 1) / 10 for step in range(10)] + [theirs(step) for step in range(10, 100)]
     assert [learning_rate_at(step, cfg) for step in range(100)] == pytest.approx(expected)
     assert learning_rate_at(500, cfg) == pytest.approx(1 if schedule == "constant" else 0.1)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon", "sgd"])
+def test_an_averaged_run_ends_with_the_mean_of_a_constant_runs_last_weights(dataset, tmp_path, optimizer):
+    train(dataset, tmp_path / "constant", optimizer=optimizer, schedule="constant", snapshot_interval=1)
+    train(dataset, tmp_path / "averaged", optimizer=optimizer, schedule="averaged", decay_fraction=0.25)
+    last = [saved(tmp_path / "constant", f"snapshot_{step:08}.pt")["model"] for step in (10, 11, 12)]
+    mean = {name: sum(weights[name] for weights in last) / 3 for name in last[0]}
+    torch.testing.assert_close(saved(tmp_path / "averaged")["model"], mean, rtol=0, atol=1e-6)
+    assert column(tmp_path / "averaged", "val_loss")[-1] != column(tmp_path / "constant", "val_loss")[-1]
+
+
+def test_the_mean_is_resumed_and_sharded(dataset, tmp_path):
+    averaged = {"optimizer": "muon", "schedule": "averaged", "decay_fraction": 0.5}
+    train(dataset, tmp_path / "whole", **averaged)
+    for stop in (8, 0):
+        train(dataset, tmp_path / "resumed", **averaged, stop_after=stop)
+        train(dataset, tmp_path / "sharded", **averaged, stop_after=stop, ranks=2, fsdp=True)
+    assert_same_run(tmp_path / "whole", tmp_path / "resumed")
+    sharded = open_checkpoint(str(tmp_path / "sharded" / "latest.pt"))["model"]
+    torch.testing.assert_close(sharded, saved(tmp_path / "whole")["model"], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("warmup", [0, 12, 50])

@@ -82,6 +82,12 @@ def test_evaluating_and_sampling_leave_the_weights_alone(dataset, tmp_path):
     assert process.out.count("sample: ") == 12
 
 
+def test_a_tokenizer_that_cannot_give_samples_is_refused_before_the_first_step(dataset, tmp_path):
+    (tmp_path / "broken.py").write_text("from parts.tokenizers import loading\nloading._CLASSES.clear()")
+    process = start_training(dataset, tmp_path / "run", tmp_path / "broken.py", sample_tokens=5)
+    assert "step 1" not in process.is_refused("tokenizer cannot be read").out
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_stays_near_full(dataset, reference, tmp_path, dtype):
     assert f"dtype: {dtype}" in train(dataset, tmp_path, dtype=dtype).err

@@ -15,6 +15,8 @@ from parts.training import budget_rule as rule
 from parts.training.budget_timing import EXIT_SECONDS, FEWEST_STEPS, Step, Timing, Trials, duration, elapsed, evaluating
 from parts.training.start import Start
 
+_ANNOUNCED = ("optimizer", "schedule", "learning_rate", "muon_lr", "weight_decay", "dropout")
+
 
 def fit_to_budget(
     schema: type[ModelConfig], given: Values, start: Start | None, world: World, step: Step
@@ -36,14 +38,15 @@ def fit_to_budget(
     seconds = elapsed(world) + duration(chosen | given, timing)
     note("\n".join(f"budget: {line}" for line in _explain(chosen, situation, given, seconds)))
     values = chosen | given
-    if given.keys() & {"max_iters", "epochs", "lr_decay_iters", "curriculum"} or values["schedule"] != "wsd":
+    has_fixed_length = given.keys() & {"max_iters", "epochs", "lr_decay_iters", "curriculum"}
+    if has_fixed_length or values["schedule"] not in ("wsd", "averaged"):
         return values, None
     most_steps = rule.most_steps(chosen | situation.fixed, situation)
     return values, Pace(world, timing, most_steps, moves_evaluations="eval_interval" in chosen)
 
 
 class Pace:
-    """Corrects the number of steps once, by the speed of the run itself, just before the rate would begin to fall.
+    """Corrects the number of steps once, by the run's own speed, just before the rate falls or averaging begins.
 
     No earlier step depends on that number, so the run is the one that its final settings describe.
     """
@@ -91,7 +94,7 @@ def _explain(chosen: Values, s: rule.Situation, given: Values, projected_seconds
     tokens, epochs = values["max_iters"] * rule.tokens_per_step(values), rule.epochs_of(values, s)
     speed = s.flops_per_second / rule.flops_per_token(values, s)
     reason = "as given" if s.fine_tunes or "n_embd" in given else "the largest that the time and the text can feed"
-    recipe = [key for key in ("optimizer", "learning_rate", "muon_lr", "weight_decay", "dropout") if key in values]
+    recipe = [key for key in _ANNOUNCED if key in values]
     lines = [
         f"{values['n_layer']} layers of width {values['n_embd']}, {reason}, with a context of {values['block_size']}",
         f"at {speed:,.0f} tokens/s, {values['max_iters']:,} steps of {rule.tokens_per_step(values):,} tokens: "

@@ -167,17 +167,18 @@ def epochs_of(values: Values, s: Situation) -> float:
 def _regularisation(values: Values, s: Situation) -> Values:
     """Up to 4 epochs are nearly as good as fresh text (Muennighoff et al.). The amounts beyond are measured."""
     if s.fine_tunes:
-        return {"dropout": 0.0, "weight_decay": 0.0}
+        return {"dropout": 0.0, "weight_decay": 0.0, "schedule": "wsd"}
     epochs = epochs_of(values, s)
     dropout = round(min(0.3, max(0, 0.1 * (epochs - 5))), 2)  # last, as it halves a CPU's speed
     decay = _short(min(0.6, max(0.01, 0.02 * epochs**2)))
-    return {"dropout": dropout, "weight_decay": decay, "tie_embeddings": epochs > 6}
+    schedule = "averaged" if epochs > 6 else "wsd"  # a falling rate goes into memorising; averaging does not
+    return {"dropout": dropout, "weight_decay": decay, "tie_embeddings": epochs > 6, "schedule": schedule}
 
 
 def _rates(values: Values, s: Situation) -> Values:
     steps, width = values["max_iters"], values["n_embd"]
     optimizer = s.fixed.get("optimizer", "adamw" if s.fine_tunes else "muon")
-    rates = {"optimizer": optimizer, "schedule": "wsd", "decay_fraction": 0.6, "min_lr": 0.0}
+    rates = {"optimizer": optimizer, "decay_fraction": 0.3 if values["schedule"] == "averaged" else 0.6, "min_lr": 0.0}
     rates |= {"rope_theta": 4.0 * values["block_size"], "init_std": _short(0.04 * (96 / width) ** 0.5)}
     if s.fine_tunes:  # 2e-4 at SmolLM2's width, as in config/finetune.py, and five times that for LoRA
         rates["learning_rate"] = _short(2e-4 * 576 / width * (5 if s.has_variant("lora") else 1))

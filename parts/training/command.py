@@ -51,9 +51,7 @@ def settle(schema: type[_Settings], values: Values, data: Data, start: "Start | 
 def followed(cfg: ModelConfig, values: Values, start: "Start | None") -> list[str]:
     """The settings that follow others, as min_lr follows learning_rate."""
     before = start.followed if start else set()
-    return [
-        entry.name for entry in fields(cfg) if values.get(entry.name, entry.default) is None or entry.name in before
-    ]
+    return [key.name for key in fields(cfg) if values.get(key.name, key.default) is None or key.name in before]
 
 
 def stored_settings(cfg: ModelConfig) -> Values:

@@ -80,8 +80,8 @@ def check_continuation(saved: Checkpoint, cfg: ModelConfig, data: Data) -> None:
         harmless |= {"dataset", "curriculum"}
     if stored["batch_size"] * stored["gradient_accumulation_steps"] == data.rows_per_step:
         harmless |= {"batch_size", "gradient_accumulation_steps"}
-    if "lr_decay_iters" not in changes and not settings["curriculum"]:  # then these only say when to stop
-        harmless |= {"max_iters", "epochs"}
+    if "lr_decay_iters" not in changes and not settings["curriculum"] and settings["schedule"] != "averaged":
+        harmless |= {"max_iters", "epochs"}  # they only say when to stop
     unasked = [] if settings["resume"] else [text for key, text in changes.items() if key not in harmless]
 
     if fixed or unasked:

@@ -25,8 +25,7 @@ def score_in_chunks(model: Transformer, batch_size: int, scaler: GradScaler | No
         return None
     from parts.training.chunks import ScoreInChunks
 
-    chunks = max(1, tokens // rows)  # all of one size, with no small one left over
-    return ScoreInChunks(model, math.ceil(tokens / chunks), scaler)
+    return ScoreInChunks(model, math.ceil(tokens / max(1, tokens // rows)), scaler)  # equal chunks, none left small
 
 
 @torch.no_grad()

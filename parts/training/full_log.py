@@ -16,6 +16,7 @@ class FullLog(Log):
     def __init__(self, settings: Values, folder: RunFolder, progress: Progress, data: Data, model: Transformer) -> None:
         super().__init__(settings, folder, progress, data)
         self.model = model
+        self.tokenizer = data.tokenizer if settings["sample_tokens"] else None  # now, so that a failure costs no steps
         self.peak_tokens_per_s = self.trackers = None
         if data.world.device.type == "cuda" and settings["dtype"] != "float32" and not settings["variants"]:
             from parts.gpus import peak_flops
@@ -40,10 +41,10 @@ class FullLog(Log):
             self.trackers.write(record)
 
     def _review(self, record: dict[str, float]) -> None:
-        if self.settings["sample_tokens"]:
+        if self.tokenizer:
             from parts.generation import Generator
 
-            generator = Generator(self.model.eval(), self.data.tokenizer, seed=self.progress.step)
+            generator = Generator(self.model.eval(), self.tokenizer, seed=self.progress.step)
             with suppress(UserError):  # weights too broken to sample from are reported as a divergence
                 self._say("sample: " + "".join(texts[0] for texts in generator.stream(self.settings["sample_tokens"])))
             self.model.train()

@@ -49,9 +49,8 @@ def first_to_fail(explained: bool) -> bool:
 
 def find_start(asked: "Request", world: World) -> tuple[RunFolder, "Start | None"]:
     """The run's folder, and the weights to start from: its own, or a model's to fine-tune. None for a new model."""
-    is_empty = world.on_main(lambda: not any(Path(asked.out_dir).expanduser().glob("*")))
     is_plain = asked.init_from == "scratch" and not (asked.resume or asked.overwrite or asked.fsdp or asked.keep_last)
-    if is_empty and is_plain:
+    if is_plain and world.on_main(lambda: not any(Path(asked.out_dir).expanduser().glob("*"))):  # it is empty
         return RunFolder(asked.out_dir, world), None
     from parts.training.start import look_for_weights
 
