@@ -67,8 +67,14 @@ def test_what_is_given_is_kept_and_the_rest_fits_around_it():
 def test_little_text_is_regularised_and_not_repeated_without_end():
     little, plenty = settings_of(situation(900, tokens=50_000)), settings_of(situation(900))
     assert tokens_of(little) <= 11 * 50_000 and little.n_embd < plenty.n_embd
-    assert little.dropout > 0.2 and plenty.dropout == 0
+    assert little.weight_decay > 10 * plenty.weight_decay
     assert (little.schedule, plenty.schedule) == ("averaged", "wsd")
+
+
+def test_repeated_text_that_the_model_is_too_small_to_memorise_gets_weight_decay_alone():
+    cfg = settings_of(situation(900, tokens=280_000))  # as Tiny Shakespeare, where each of the others costs bits
+    assert tokens_of(cfg) == pytest.approx(8 * 280_000, rel=0.01) and cfg.weight_decay > 0.3
+    assert (cfg.schedule, cfg.dropout, cfg.tie_embeddings) == ("wsd", 0, False)
 
 
 @pytest.mark.parametrize(("stride", "windows_a_token"), [(0, 1), (32, 4)])

@@ -15,7 +15,7 @@ from parts.training import budget_rule as rule
 from parts.training.budget_timing import EXIT_SECONDS, FEWEST_STEPS, Step, Timing, Trials, duration, elapsed, evaluating
 from parts.training.start import Start
 
-_ANNOUNCED = ("optimizer", "schedule", "learning_rate", "muon_lr", "weight_decay", "dropout")
+_ANNOUNCED = ("optimizer", "schedule", "learning_rate", "muon_lr", "weight_decay")
 
 
 def fit_to_budget(

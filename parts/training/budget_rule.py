@@ -169,10 +169,12 @@ def _regularisation(values: Values, s: Situation) -> Values:
     if s.fine_tunes:
         return {"dropout": 0.0, "weight_decay": 0.0, "schedule": "wsd"}
     epochs = epochs_of(values, s)
-    dropout = round(min(0.3, max(0, 0.1 * (epochs - 5))), 2)  # last, as it halves a CPU's speed
     decay = _short(min(0.6, max(0.01, 0.02 * epochs**2)))
-    schedule = "averaged" if epochs > 6 else "wsd"  # a falling rate goes into memorising; averaging does not
-    return {"dropout": dropout, "weight_decay": decay, "tie_embeddings": epochs > 6, "schedule": schedule}
+    # With over 3 weights for each token of the text, a falling rate goes into memorising it. Averaging does not.
+    can_memorise = epochs >= 2 and matrix_weights(values, s) > 3 * s.fresh_tokens
+    schedule = "averaged" if can_memorise else "wsd"
+    # On top of these, dropout and a tied head made the model worse on every text, from 200 KB to 1 MB.
+    return {"dropout": 0.0, "tie_embeddings": False, "weight_decay": decay, "schedule": schedule}
 
 
 def _rates(values: Values, s: Situation) -> Values:
