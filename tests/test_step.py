@@ -18,6 +18,7 @@ from parts.assembly import build_model
 from parts.errors import UserError
 from parts.gpus import peak_flops
 from parts.training import memory
+from parts.training.averaging import average_weights
 from parts.training.chunks import ScoreInChunks
 from parts.training.compiling import pad_vocabulary
 from parts.training.cpu_kernels import FasterOnCpu
@@ -154,6 +155,20 @@ def test_the_estimate_of_activations_is_near_what_autograd_keeps(dtype):
     with torch.autograd.graph.saved_tensors_hooks(note_size, lambda x: x), devices.autocast(tokens.device, dtype):
         model(tokens, tokens)
     assert memory.activation_bytes(settings, 32, dtype) == pytest.approx(sum(kept.values()), rel=0.25)
+
+
+@pytest.mark.parametrize("schedule", ["wsd", "averaged"])
+def test_the_estimate_of_state_is_what_the_weights_and_adamw_hold(schedule):
+    settings = vars(Settings(vocab_size=99, n_layer=1, n_embd=32, block_size=40, schedule=schedule))
+    model = build_model(settings)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(*batch()).objective.backward()
+    optimizer.step()
+    if schedule == "averaged":
+        average_weights(optimizer, step=9, steps=10, fraction=0.5)
+    held = [part for weight in model.parameters() for part in (weight, weight.grad, *optimizer.state[weight].values())]
+    estimate = memory.state_bytes(memory.count_parameters(settings), settings, sharded_over=1)
+    assert estimate == sum(tensor.nbytes for tensor in held if tensor.dim())
 
 
 def test_mfu_is_the_counted_flops_over_the_devices_peak(dataset, tmp_path, monkeypatch):

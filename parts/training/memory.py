@@ -35,10 +35,11 @@ def count_parameters(settings: Values) -> Sizes:
     return Sizes(parameters, trained, count(model) - count(model.blocks) + 2 * max(map(count, model.blocks)))
 
 
-def state_bytes(sizes: Sizes, optimizer: str, sharded_over: int) -> float:
+def state_bytes(sizes: Sizes, settings: Values, sharded_over: int) -> float:
     """Weights, gradients and the optimizer's state, in each process."""
-    moments = 2 if optimizer == "adamw" else 1  # the least, for optimizers that keep more for some weights
-    whole = 4 * (sizes.parameters + (1 + moments) * sizes.trained)
+    moments = 2 if settings["optimizer"] == "adamw" else 1  # the least, for optimizers that keep more for some weights
+    means = 1 if settings["schedule"] == "averaged" else 0
+    whole = 4 * (sizes.parameters + (1 + moments + means) * sizes.trained)
     return whole if sharded_over == 1 else whole / sharded_over + 8 * sizes.gathered
 
 
@@ -77,7 +78,7 @@ def fit(settings: Values, data: Data, dtype: torch.dtype, dry_run: bool) -> None
         sizes = count_parameters(settings)
     except (RuntimeError, NotImplementedError):  # a constructor that needs its tensors' values
         return note("this model cannot be built on the meta device, so its memory is not estimated")
-    state = state_bytes(sizes, settings["optimizer"], (settings["fsdp_group"] or world.size) if settings["fsdp"] else 1)
+    state = state_bytes(sizes, settings, (settings["fsdp_group"] or world.size) if settings["fsdp"] else 1)
     rows = math.ceil(data.rows_per_step / world.size)
     if world.device.type == "cuda" and settings["merge_passes"]:
         spare = torch.cuda.mem_get_info(world.device)[0] - state  # other programs may hold part of the card
@@ -91,7 +92,7 @@ def fit(settings: Values, data: Data, dtype: torch.dtype, dry_run: bool) -> None
         activations = activation_bytes(settings, min(rows, data.rows_per_pass), dtype)
         print(f"{sizes.parameters:,} parameters")
         print(f"estimated memory a process: {_gb(state + activations)}, of which activations {_gb(activations)}")
-        sharded = {count: state_bytes(sizes, settings["optimizer"], count) + activations for count in (2, 8, 16, 64)}
+        sharded = {count: state_bytes(sizes, settings, count) + activations for count in (2, 8, 16, 64)}
         print("with --fsdp=True:", ", ".join(f"{_gb(size)} on each of {count}" for count, size in sharded.items()))
     if world.any(state > available):
         raise UserError(
