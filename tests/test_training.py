@@ -169,6 +169,8 @@ def test_dry_run_reports_and_writes_nothing(dataset, reference, tmp_path):
     assert all(word in report for word in ("parameters", "96 tokens", "epochs", "step time", "memory", "projected"))
     before = snapshot(reference)
     train(dataset, reference, dry_run=True, overwrite=True)
+    said = train(dataset, reference, dry_run=True, resume=True, max_iters=20).err
+    assert "would continue" in said and "resuming" not in said
     assert not (tmp_path / "new").exists() and snapshot(reference) == before
 
 

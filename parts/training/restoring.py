@@ -107,7 +107,8 @@ def has_nothing_to_do(progress: Progress, cfg: Ending, folder: UsedFolder) -> bo
 
 
 def describe_resumption(progress: Progress, folder: UsedFolder, rate: float, warming_up: bool) -> None:
-    note(f"resuming: continuing the run in {folder.path} from step {progress.step}")
+    action = "without --dry_run, this would continue" if folder.is_dry_run else "resuming: continuing"
+    note(f"{action} the run in {folder.path} from step {progress.step}")
     before = progress.record.get("lr", 0)
     if rate > 2 * before > 0 and not warming_up:
         note(

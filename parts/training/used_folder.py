@@ -18,6 +18,7 @@ from parts.training.run_files import CHECKPOINT_NAME, STAGING, checkpoints_in
 class UsedFolder(RunFolder):
     def __init__(self, path: str, world: World, overwrite: bool, dry_run: bool) -> None:
         super().__init__(path, world)
+        self.is_dry_run = dry_run
         self.continues = False  # the log so far is this run's
         self.goes_back_to: Checkpoint | None = None
         self.best_is_stale = False  # so the next save sets best.pt aside
