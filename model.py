@@ -326,7 +326,7 @@ class Transformer(nn.Module):
         """The losses; or without targets, the logits. `score` may be a wrapper of self.score that saves memory."""
         if targets is None:
             return self.logits(tokens)
-        score = score or self.score
+        score = self.score if score is None else score
         ctx = Context(tokens, targets, sources, score=score)
         hidden = self.hidden_states(ctx)
         if reduction == "none":
