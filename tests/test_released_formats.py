@@ -12,7 +12,7 @@ from parts.checkpoint import load_model
 
 HERE = Path(__file__).parent
 CASES = {"format1/run": json.loads((HERE / "format1" / "expected.json").read_text())}
-for folder in ("format1_runs", "format2"):
+for folder in ("format1_runs", "format2", "format2_runs"):
     for name, expected in json.loads((HERE / folder / "expected.json").read_text()).items():
         CASES[f"{folder}/{name}"] = expected
 
