@@ -71,7 +71,7 @@ def check(schema: type, values: Mapping[str, object]) -> Values:
     checked: Values = {}
     for key, value in values.items():
         if key not in types:
-            from parts.misspelling import suggest
+            from parts.errors import suggest
 
             raise UserError(f"there is no setting called {key}.{suggest(key, types)} --help lists them all.")
         try:

@@ -28,8 +28,7 @@ from parts.files import Checkpoint
 from parts.processes import World
 from parts.text.reading import Reader, Reading
 from parts.tokenizers.base import Tokenizer
-from parts.tokenizers.loading import load_tokenizer
-from parts.tokenizers.matching import tokenizers_match
+from parts.tokenizers.loading import load_tokenizer, tokenizers_match
 from parts.training.evaluation import score_tokens
 
 

@@ -11,6 +11,7 @@ from typing import Literal
 
 from configurator import configure
 from model import Transformer
+from parts.assembly import import_variants, variant_names
 from parts.checkpoint import model_of, open_checkpoint
 from parts.errors import UserError, note, run_script
 from parts.files import Checkpoint
@@ -21,7 +22,6 @@ from parts.interop.hf_layout import Weights, expected_shape, stacks, to_hf
 from parts.interop.proof import Proof
 from parts.interop.reference import Reference
 from parts.tokenizers.loading import load_tokenizer
-from parts.variant_files import import_variants, variant_names
 
 # In a Hugging Face folder, each of these would change the model that is loaded.
 _READ_BY_LOADERS = ["tokenizer.model", "wrenlm_tokenizer.json", "chat_template.jinja", "special_tokens_map.json"]

@@ -30,7 +30,7 @@ Amount = Annotated[float, "0 or more"]
 class ModelConfig:
     vocab_size: Shape[Count] = 4096  # always taken from the dataset
     n_source: Shape[Count] = 1  # how many sources the data blends; always taken from the dataset
-    block_size: Shape[Count] = 128  # context length in tokens
+    block_size: Shape[Count] = 128  # tokens in a training row
     n_layer: Shape[Count] = 4  # transformer blocks
     n_head: Shape[Count] = 4  # query heads
     n_kv_head: Shape[Count] = AUTO  # key and value heads, each shared by a group of query heads; follows n_head
@@ -50,6 +50,7 @@ class ModelConfig:
     qkv_bias: Shape[bool] = False  # biases on queries, keys and values, as in Qwen2
     rope_scaling: Shape[list[float]] = field(default_factory=list)  # Llama 3's: factor, low, high, original context
     out_std: Recipe[Amount] = AUTO  # of a block's two output layers; follows init_std as in GPT-2, or is 0 with Muon
+    max_context: Shape[Count] = AUTO  # the most tokens that the model takes; follows block_size, or a fine-tune's base
 
     def __post_init__(self) -> None:
         for name in ("block_size", "n_layer", "n_head", "n_embd"):
@@ -58,6 +59,7 @@ class ModelConfig:
         if not self.head_dim and self.n_embd % (2 * self.n_head):
             raise ValueError(f"n_embd ({self.n_embd}) must be an even multiple of n_head ({self.n_head})")
         self.head_dim = self.head_dim or self.n_embd // self.n_head
+        self.max_context = max(self.max_context or 0, self.block_size)
         self.n_kv_head = self.n_kv_head or self.n_head
         self.mlp_hidden = self.mlp_hidden or 32 * math.ceil(self.n_embd / 12)
         self.out_std = self.init_std / math.sqrt(2 * self.n_layer) if self.out_std is AUTO else self.out_std
@@ -150,8 +152,8 @@ class Rotary(nn.Module):
     def __init__(self, dim: int, config: ModelConfig) -> None:
         super().__init__()
         self.dim, self.config = dim, config
-        self.register_buffer("cos", torch.empty(config.block_size, dim), persistent=False)
-        self.register_buffer("sin", torch.empty(config.block_size, dim), persistent=False)
+        self.register_buffer("cos", torch.empty(config.max_context, dim), persistent=False)
+        self.register_buffer("sin", torch.empty(config.max_context, dim), persistent=False)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -161,7 +163,7 @@ class Rotary(nn.Module):
             turns = original_context / (2 * math.pi * tokens_per_radian)
             kept = ((turns - low) / (high - low)).clamp(0, 1)
             tokens_per_radian = tokens_per_radian / (kept + (1 - kept) / factor)
-        angles = torch.arange(self.config.block_size)[:, None] / tokens_per_radian
+        angles = torch.arange(self.config.max_context)[:, None] / tokens_per_radian
         self.cos.copy_(torch.cat([angles.cos(), angles.cos()], dim=1))
         self.sin.copy_(torch.cat([-angles.sin(), angles.sin()], dim=1))
 
@@ -348,7 +350,7 @@ class Transformer(nn.Module):
     def generate(self, tokens: Tensor, count: int, temperature: float = 1.0) -> Tensor:
         """Append `count` tokens the plainest way. sample.py has the cache, the filters and the text."""
         for _ in range(count):
-            logits = self.logits(tokens[:, -self.config.block_size :])[:, -1]
+            logits = self.logits(tokens[:, -self.config.max_context :])[:, -1]
             chosen = (logits / temperature).softmax(-1).multinomial(1) if temperature else logits.argmax(-1, True)
             tokens = torch.cat([tokens, chosen], dim=1)
         return tokens

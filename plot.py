@@ -12,9 +12,7 @@ import numpy as np
 
 from configurator import configure
 from parts.comparing import Curve, LoggedRun, group_by_seed, group_name, read_runs, table
-from parts.errors import UserError, note, run_script
-from parts.extras import import_extra
-from parts.misspelling import suggest
+from parts.errors import UserError, import_extra, note, run_script, suggest
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -19,7 +19,7 @@ import numpy as np
 from tqdm import tqdm
 
 from configurator import Amount, Count, configure
-from parts.data import tokenizer_sources
+from parts.checkpoint import existing_tokenizer
 from parts.data.datasets import open_dataset
 from parts.data.encoding import Encoded, encode_all, encode_chunk
 from parts.data.meta import Counts, Meta, check_content
@@ -31,7 +31,7 @@ from parts.text.documents import Chunk, excerpt
 from parts.text.reading import Reader, Reading
 from parts.tokenizers import training
 from parts.tokenizers.base import MAX_VOCAB, Tokenizer
-from parts.tokenizers.matching import tokenizers_match
+from parts.tokenizers.loading import tokenizers_match
 
 
 @dataclass
@@ -76,7 +76,7 @@ def _mention_idle_settings(cfg: Settings) -> None:
     idle = {"val_fraction": "validation text that is given"} if cfg.val_input else {}
     if cfg.tokenizer not in ("bpe", "lengthmax"):
         idle["vocab_size"] = f"--tokenizer={cfg.tokenizer}"
-    if cfg.tokenizer not in tokenizer_sources.TRAINABLE:
+    if cfg.tokenizer not in training.TRAINABLE:
         idle["tokenizer_sample_mb"] = f"--tokenizer={cfg.tokenizer}"
     for key, reason in idle.items():
         if getattr(cfg, key) != getattr(Settings, key):
@@ -270,8 +270,8 @@ def main() -> None:
         note("no --input given: using the source of Python's standard library, a file a document")
     _mention_idle_settings(cfg)
     readers = _open_inputs(cfg, out_dir)
-    is_trained_here = cfg.tokenizer in tokenizer_sources.TRAINABLE
-    tokenizer = None if is_trained_here else tokenizer_sources.existing_tokenizer(cfg.tokenizer)
+    is_trained_here = cfg.tokenizer in training.TRAINABLE
+    tokenizer = None if is_trained_here else existing_tokenizer(cfg.tokenizer)
     recipe = _recipe(cfg, readers, tokenizer)
     versions = {reader.hub.name: reader.hub.version() for reader in readers if reader.hub}
     if not cfg.overwrite and _is_up_to_date(out_dir, recipe, versions, tokenizer):

@@ -234,7 +234,7 @@ def main() -> None:
             "settings": settings,
             "model_settings": list(asdict(model.config)),  # code that lacks one of these refuses the file
             "probe": model.probe(),  # and code that computes something else says so
-            "tokenizer": data.stored_tokenizer.state(),
+            "tokenizer": data.tokenizer.state(),
             "source": start.source if start else None,
             # The rest is for resuming.
             "optimizer": optimizer.state_dict()["state"],

@@ -26,8 +26,7 @@ import torch
 from bench.running import ROOT, command, print_row
 from configurator import Amount, Count, configure
 from parts import devices
-from parts.errors import UserError, note, run_script
-from parts.extras import import_extra
+from parts.errors import UserError, import_extra, note, run_script
 
 TESTS = ROOT / "tests" / "on_device.py"
 _RUNNING: set[subprocess.Popen] = set()

@@ -12,13 +12,13 @@ import torch
 from bench.running import metrics, print_row, require_text, run
 from configurator import Count, configure
 from model import Cache
+from parts.assembly import all_variants
 from parts.checkpoint import load_model
 from parts.errors import run_script
 from parts.fast_decoding import speed_up_decoding
 from parts.generation import Generator
 from parts.sampling import Sampling
 from parts.text.reading import Reader, Reading
-from parts.variant_files import all_variants
 
 _SWITCHES = dict.fromkeys(("rings", "controllers", "specialists", "fractal_seed"), True)
 

@@ -1,11 +1,14 @@
 """Messages for people: notes on standard error, and mistakes reported without a traceback."""
 
 import gc
+import importlib
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from difflib import get_close_matches
+from types import ModuleType
 from typing import NoReturn
 
 
@@ -63,3 +66,16 @@ def run_script(main: Callable[[], None], should_print: Callable[[bool], bool] = 
         os._exit(status)
     gc.freeze()  # spares the shutdown a sweep of all that torch imported
     sys.exit(status)
+
+
+def import_extra(module: str, purpose: str, package: str = "") -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = package or module.split(".")[0]
+        raise UserError(f"{purpose} needs {package} ({error}). Install it with: pip install {package}") from None
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    matches = get_close_matches(word, list(known), n=1)
+    return f" Did you mean {matches[0]}?" if matches else ""

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from model import Cache, Context, Transformer
 from parts.sampling import Sampler, Sampling
-from parts.tokenizers.base import Tokenizer
-from parts.tokenizers.decoder import Decoder
+from parts.tokenizers.base import Decoder, Tokenizer
 
 
 class State(TypedDict):

@@ -14,7 +14,7 @@ def print_help(script: type) -> None:
     print(inspect.getdoc(sys.modules[script.__module__]), "\n\nArguments: [config.py ...] [--key=value ...]\n")
     schemas = [script]
     if {"variants", "n_embd"} <= {entry.name for entry in fields(script)}:  # it builds a model, so it takes theirs too
-        from parts.variant_files import settings_by_variant
+        from parts.assembly import settings_by_variant
 
         schemas += settings_by_variant().values()
     lines = {}

@@ -25,7 +25,7 @@ from torch.optim import Optimizer
 from configurator import Values
 from model import Transformer
 from parts.assembly import build_model
-from parts.checkpoint_file import checksum, read_checkpoint
+from parts.checkpoint import checksum, read_checkpoint
 from parts.devices import keep_freed_memory
 from parts.errors import UserError
 from parts.files import Checkpoint

@@ -22,8 +22,7 @@ from test_variants import CASES, NAMES
 
 from model import IGNORE, Cache
 from parts import devices
-from parts.assembly import build_model
-from parts.variant_files import all_variants
+from parts.assembly import all_variants, build_model
 
 DEVICE = os.environ.get("WRENLM_DEVICE", "cpu")
 PROCESSES = torch.cuda.device_count() if DEVICE == "cuda" else 2

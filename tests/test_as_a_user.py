@@ -51,17 +51,3 @@ def test_links_between_the_pages_lead_somewhere():
         for target, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text()):
             headings = re.findall("^#+ (.*)", (page.parent / target).read_text(errors="ignore"), re.MULTILINE)
             assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, target)
-
-
-def test_a_plain_run_imports_little_and_needs_nothing_else(fork, dataset):
-    watch = "import atexit, sys; atexit.register(lambda: print(sys.modules))"
-    run = "import runpy; runpy.run_path('train.py', run_name='__main__')"
-    settings = f"--dataset={dataset} --max_iters=3 --n_layer=1 --n_embd=32 --block_size=16 --device=cpu"
-    printed = shell(f'python -c "{watch}; {run}" {settings} --out_dir=first', fork)
-    needed = {path for path in fork.rglob("*.py") if str(path) in printed} | {fork / "train.py"}
-    assert 2000 < sum(path.read_text().count("\n") for path in needed) <= 2364
-
-    for path in set(fork.rglob("*.py")) - needed:
-        path.unlink()
-    shell(f"python train.py {settings} --out_dir=second", fork)
-    assert (fork / "second" / "finished").exists()

@@ -99,7 +99,7 @@ def test_the_tokenizers_file_counts_for_more_than_what_meta_json_says_of_it(char
     copy = shutil.copytree(char_dataset, tmp_path / "data")
     meta = json.loads((copy / "meta.json").read_text())
     (copy / "meta.json").write_text(json.dumps(meta | {"vocab_size": meta["vocab_size"] + 5}))
-    assert opened(copy).stored_tokenizer.vocab_size == meta["vocab_size"]
+    assert opened(copy).tokenizer.vocab_size == meta["vocab_size"]
 
     (copy / "meta.json").write_text(json.dumps(meta))
     characters = copy / "characters.json"

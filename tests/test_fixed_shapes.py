@@ -10,13 +10,12 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from parts.assembly import build_model
+from parts.assembly import all_variants, build_model, import_variants
 from parts.errors import UserError
 from parts.fast_decoding import speed_up_decoding
 from parts.generation import Generator
 from parts.sampling import Sampling
 from parts.tokenizers.characters import Characters
-from parts.variant_files import all_variants, import_variants
 
 TOKENIZER = Characters(json.dumps(["", *map(chr, range(32, 127))]).encode())
 SHAPE = {"n_layer": 2, "n_embd": 32, "n_kv_head": 2, "block_size": 40, "vocab_size": 96, "n_source": 2}

@@ -7,13 +7,12 @@ import tokenizers
 import transformers
 from helpers import AWKWARD, ROOT, saved, stories
 
-from parts.data.tokenizer_sources import existing_tokenizer
+from parts.checkpoint import existing_tokenizer
 from parts.errors import UserError
 from parts.tokenizers.chat import TEMPLATE_TEXT, encode_conversation, encode_prompt, reply_end_ids, template_of
-from parts.tokenizers.hf_folder import import_tokenizer
+from parts.tokenizers.importing import import_tokenizer
 from parts.tokenizers.lengthmax import train_lengthmax
-from parts.tokenizers.loading import load_tokenizer
-from parts.tokenizers.matching import tokenizers_match
+from parts.tokenizers.loading import load_tokenizer, tokenizers_match
 from parts.tokenizers.training import character_tokenizer, train_bpe
 
 SAMPLE = stories(200)

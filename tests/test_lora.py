@@ -5,11 +5,10 @@ import torch
 import transformers
 from helpers import assert_same_run, column, randomised, run, saved, start_training, train
 
-from parts.assembly import build_model
+from parts.assembly import all_variants, build_model, import_variants
 from parts.checkpoint import load_model, open_checkpoint
 from parts.interop.architecture import Architecture
 from parts.interop.hf_layout import stacks
-from parts.variant_files import all_variants, import_variants
 from variants.lora import merge
 
 TUNING = {"variants": "lora", "lora_rank": 4, "block_size": 32, "dropout": 0.1}

@@ -23,8 +23,7 @@ from helpers import (
     wait_until,
 )
 
-from parts.checkpoint import open_checkpoint
-from parts.checkpoint_file import checksum
+from parts.checkpoint import checksum, open_checkpoint
 
 
 def weights(out_dir):

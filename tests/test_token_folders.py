@@ -9,8 +9,8 @@ import pytest
 import sentencepiece
 from helpers import run, stories, train
 
+from parts.checkpoint import existing_tokenizer
 from parts.data.datasets import open_dataset
-from parts.data.tokenizer_sources import existing_tokenizer
 from parts.errors import UserError
 
 TEXT = "".join(stories(40))

@@ -8,7 +8,7 @@ from helpers import AWKWARD, stories
 from parts.errors import UserError
 from parts.text import documents
 from parts.text.documents import SEPARATOR, cut_document, split_documents
-from parts.tokenizers.decoder import Decoder
+from parts.tokenizers.base import Decoder
 from parts.tokenizers.lengthmax import train_lengthmax
 from parts.tokenizers.loading import load_tokenizer
 from parts.tokenizers.sentencepiece import SentencePiece

@@ -7,8 +7,7 @@ import torch
 from helpers import assert_close_runs, assert_same_run, column, randomised, start_training, train
 
 from model import Cache
-from parts.assembly import build_model
-from parts.variant_files import all_variants
+from parts.assembly import all_variants, build_model
 
 # Settings that reach more of a variant's code than its defaults do.
 OPTIONS = {

@@ -16,11 +16,10 @@ from model import IGNORE
 from parts.data.shards import Source, unscored
 from parts.errors import UserError
 from parts.processes import World
-from parts.tokenizers.stored import StoredTokenizer
+from parts.tokenizers.base import Tokenizer
 
 if TYPE_CHECKING:
     from parts.protocols import DataSettings
-    from parts.tokenizers.base import Tokenizer
 
 _BLOCK = 4096  # places of an epoch's order worked out at once
 _STEPS_AHEAD = 4
@@ -68,8 +67,8 @@ def _shuffled(size: int, key: str, block: int) -> np.ndarray:
 class Data:
     """The sources of a run, and the batches that one process takes from them."""
 
-    def __init__(self, tokenizer: StoredTokenizer, sources: list[Source], cfg: "DataSettings", world: World) -> None:
-        self.stored_tokenizer, self.sources, self.cfg, self.world = tokenizer, sources, cfg, world
+    def __init__(self, tokenizer: Tokenizer, sources: list[Source], cfg: "DataSettings", world: World) -> None:
+        self.tokenizer, self.sources, self.cfg, self.world = tokenizer, sources, cfg, world
         self.rows_per_step = cfg.batch_size * cfg.gradient_accumulation_steps
         self.tokens_per_step = self.rows_per_step * cfg.block_size
         self.rows_per_pass = cfg.batch_size  # more on a GPU with room to spare
@@ -91,12 +90,6 @@ class Data:
             from parts.data.refusals import refuse_unusable
 
             refuse_unusable(self, world.size)
-
-    @cached_property
-    def tokenizer(self) -> "Tokenizer":
-        from parts.tokenizers.loading import opened
-
-        return opened(self.stored_tokenizer)
 
     def rows_before(self, step: int) -> list[int]:
         """How many rows each source has given before `step`."""

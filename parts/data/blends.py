@@ -8,7 +8,7 @@ from parts.errors import UserError, note
 from parts.files import Checkpoint
 from parts.processes import World
 from parts.protocols import DataSettings
-from parts.tokenizers.matching import tokenizers_match
+from parts.tokenizers.loading import tokenizers_match
 
 
 def open_blend(cfg: DataSettings, world: World, saved: Checkpoint | None) -> Data:
@@ -23,7 +23,7 @@ def open_blend(cfg: DataSettings, world: World, saved: Checkpoint | None) -> Dat
         note("warning: --text_field has no effect on a prepared dataset. Give it to prepare.py")
     given = None
     if cfg.tokenizer:
-        from parts.data.tokenizer_sources import tokenizer_of_run
+        from parts.checkpoint import tokenizer_of_run
 
         given = tokenizer_of_run(cfg.tokenizer, saved)
     opened = [open_dataset(name, given) for name in names]

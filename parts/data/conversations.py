@@ -10,7 +10,6 @@ from parts.errors import UserError
 from parts.text.documents import Turn
 from parts.tokenizers import chat
 from parts.tokenizers.base import Tokenizer
-from parts.tokenizers.stored import StoredTokenizer
 
 
 def encode_turns(tokenizer: Tokenizer, turns: tuple[Turn, ...]) -> tuple[np.ndarray, list[tuple[int, int, int]]]:
@@ -29,7 +28,7 @@ class Conversations(Tokens):
 
     holds_conversations = True
 
-    def __init__(self, shards: list[Shard], tokenizer: StoredTokenizer, replies: np.ndarray) -> None:
+    def __init__(self, shards: list[Shard], tokenizer: Tokenizer, replies: np.ndarray) -> None:
         super().__init__(shards, tokenizer)
         self.replies = replies
         self._layouts: dict[tuple[int, bool], Windows] = {}
@@ -122,7 +121,7 @@ def _pack(sizes: np.ndarray, capacity: int) -> np.ndarray:
     return window_of
 
 
-def open_conversations(shards: list[Shard], tokenizer: StoredTokenizer, checksums: dict[str, int]) -> Conversations:
+def open_conversations(shards: list[Shard], tokenizer: Tokenizer, checksums: dict[str, int]) -> Conversations:
     """One split of one domain. Its replies are listed beside its first shard."""
     if not shards:
         return Conversations([], tokenizer, np.zeros((0, 4), np.int64))

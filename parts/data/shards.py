@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from parts.errors import UserError
-from parts.tokenizers.stored import StoredTokenizer
+from parts.tokenizers.base import Tokenizer
 
 PAST_THE_END = -100  # fills a last, short window; it is id 0, unscored
 
@@ -54,7 +54,7 @@ class Tokens:
 
     holds_conversations = False
 
-    def __init__(self, shards: Sequence[Shard | np.ndarray], tokenizer: StoredTokenizer, size: float = 0) -> None:
+    def __init__(self, shards: Sequence[Shard | np.ndarray], tokenizer: Tokenizer, size: float = 0) -> None:
         self.bytes = size  # of the scored text, in UTF-8
         self.shards = list(shards)
         self.vocab_size = tokenizer.vocab_size

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from parts.checkpoint import existing_tokenizer
 from parts.data.batches import Batch, Data
 from parts.data.encoding import encode_chunk
 from parts.data.shards import Source, Tokens
-from parts.data.tokenizer_sources import existing_tokenizer
 from parts.errors import UserError, note
 from parts.files import Checkpoint
 from parts.processes import World

@@ -9,9 +9,9 @@ from typing import IO, TypedDict
 
 import numpy as np
 
+from parts.data.datasets import FORMAT
 from parts.data.encoding import Encoded
 from parts.data.meta import SPLITS, Counts, Domain, Meta, ShardEntry, blocks_of, files_of, fingerprint_of
-from parts.data.prepared import FORMAT
 from parts.data.shards import token_type
 from parts.data.survey import check_domain_count
 from parts.errors import UserError
@@ -20,8 +20,7 @@ from parts.text.documents import Bookmark, Chunk
 from parts.text.files import DATASET_FILE
 from parts.text.reading import Layout
 from parts.tokenizers.base import Tokenizer
-from parts.tokenizers.loading import load_tokenizer
-from parts.tokenizers.stored import FILE_NAMES
+from parts.tokenizers.loading import FILE_NAMES, load_tokenizer
 
 
 class Place(TypedDict):
@@ -176,7 +175,7 @@ class ShardWriter:
             domain["fingerprint"] = fingerprint_of(self.folder, self.state["shards"], name)
             domain["begins"] = tokenizer.decode(self._first_ids(name, dtype))
         reply_lists = [name for shard in self.state["shards"] for name in files_of(shard)[1:]]
-        fingerprints = {"tokenizer": tokenizer.fingerprint, "tokenizer_file": tokenizer.checksum()}
+        fingerprints = {"tokenizer": tokenizer.fingerprint}
         self.state["meta"] = {
             "format": FORMAT if reply_lists or dtype.name != "uint16" else 1,
             "dtype": dtype.name,

@@ -2,7 +2,7 @@
 
 from parts.errors import UserError
 from parts.interop.architecture import Architecture
-from parts.tokenizers.hf_folder import Json
+from parts.tokenizers.importing import Json
 
 _CLASSES = {
     "llama": "LlamaForCausalLM",

@@ -16,8 +16,7 @@ from tqdm import tqdm
 from model import Cache, Context, Transformer
 from parts.errors import UserError, note
 from parts.sampling import Sampler, Sampling
-from parts.tokenizers.base import Tokenizer
-from parts.tokenizers.decoder import Decoder
+from parts.tokenizers.base import Decoder, Tokenizer
 
 Request = tuple[object, list[int], list[int]]  # lm-eval's key for it, the context and the continuation
 

@@ -6,10 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from model import Transformer
-from parts.errors import UserError, note
-from parts.extras import import_extra
+from parts.errors import UserError, import_extra, note, suggest
 from parts.interop.boundary import expects_boundary
-from parts.misspelling import suggest
 from parts.tokenizers.base import Tokenizer
 
 if TYPE_CHECKING:

@@ -8,8 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from parts.errors import UserError, printable
-from parts.extras import import_extra
+from parts.errors import UserError, import_extra, printable
 from parts.text.fields import Record
 from parts.text.files import hash_files
 

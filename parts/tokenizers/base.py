@@ -1,13 +1,12 @@
 """Tokenizers: text to ids and back."""
 
+import codecs
 import hashlib
 from collections.abc import Iterable
 from functools import cached_property
 from typing import TypedDict
 
 import numpy as np
-
-from parts.tokenizers.stored import StoredTokenizer
 
 MAX_VOCAB = 65536  # of a tokenizer trained here, so that its shards hold uint16
 SPACE_MARK = "\u2581"  # how sentencepiece writes a space
@@ -23,7 +22,14 @@ class Imported(TypedDict, total=False):
     prefix_rule: str  # which text after a special token gets the dummy prefix; see special.py
 
 
-class Tokenizer(StoredTokenizer):
+class TokenizerState(TypedDict):
+    kind: str
+    blob: bytes
+
+
+class Tokenizer:
+    kind: str
+    boundary_id: int | None  # stands before each document
     pieces: list[bytes]  # the UTF-8 that each id stands for; empty for special ids
     special_ids: dict[str, int]  # by their names, such as "</s>"
     dummy_prefix = False  # whether a document is encoded as if it began with a space
@@ -36,6 +42,10 @@ class Tokenizer(StoredTokenizer):
         self.pad_id = self.imported.get("pad_id")
         self.chat_template = self.imported.get("chat_template")
         self.prefix_rule = self.imported.get("prefix_rule", "each")
+
+    def state(self) -> TokenizerState:
+        """As a checkpoint keeps it."""
+        return {"kind": self.kind, "blob": self.blob}
 
     def encode(self, text: str, starts_document: bool = True, special_tokens: bool = False) -> np.ndarray:
         """The ids of `text`, without a boundary. "</s>" is four characters, unless `special_tokens` is set."""
@@ -57,7 +67,7 @@ class Tokenizer(StoredTokenizer):
         return self.pieces[token].removeprefix(b" " if starts_document and self.dummy_prefix else b"")
 
     @cached_property
-    def vocab_size(self) -> int:  # type: ignore[override]
+    def vocab_size(self) -> int:
         return len(self.pieces)
 
     @property
@@ -73,3 +83,23 @@ class Tokenizer(StoredTokenizer):
     def fingerprint(self) -> str:
         """Equal for tokenizers whose ids mean the same, whatever else their files hold."""
         return hashlib.sha256(repr((self.pieces, self.dummy_prefix)).encode()).hexdigest()[:32]
+
+
+class Decoder:
+    """Decodes id by id, holding back the bytes of a character until it is whole."""
+
+    def __init__(self, tokenizer: Tokenizer, starts_document: bool = True) -> None:
+        self.tokenizer, self.starts_document = tokenizer, starts_document
+        self.pending = b""
+
+    def push(self, token: int, skip: int = 0) -> str:
+        """The text that `token` adds, without its first `skip` bytes."""
+        piece = self.tokenizer.piece(token, self.starts_document and not skip)[skip:]
+        self.starts_document = token == self.tokenizer.boundary_id
+        text, used = codecs.utf_8_decode(self.pending + piece, "replace", False)
+        self.pending = (self.pending + piece)[used:]
+        return text
+
+    def flush(self) -> str:
+        text, self.pending = self.pending.decode(errors="replace"), b""
+        return text

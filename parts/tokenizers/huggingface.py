@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from parts.errors import UserError
-from parts.extras import import_extra
+from parts.errors import UserError, import_extra
 from parts.tokenizers.base import SPACE_MARK, Tokenizer
 
 if TYPE_CHECKING:

@@ -1,11 +1,15 @@
 """Opening a stored tokenizer of any kind."""
 
-from pathlib import Path
-
 from parts.errors import UserError
 from parts.tokenizers.base import Tokenizer
-from parts.tokenizers.stored import StoredTokenizer
 
+FILE_NAMES = {
+    "sentencepiece": "tokenizer.model",
+    "char": "characters.json",
+    "lengthmax": "lengthmax.json",
+    "huggingface": "huggingface.json",
+    "numbers": "numbers.json",
+}
 _CLASSES = {"sentencepiece": "SentencePiece", "char": "Characters", "lengthmax": "LengthMax", "numbers": "Numbers"}
 _CLASSES["huggingface"] = "HuggingFaceTokenizer"
 
@@ -19,13 +23,12 @@ def load_tokenizer(kind: str, blob: bytes) -> Tokenizer:
         raise UserError(f"the {kind} tokenizer cannot be read: its file is damaged or of another kind.") from None
 
 
-def opened(stored: StoredTokenizer) -> Tokenizer:
-    return stored if isinstance(stored, Tokenizer) else load_tokenizer(**stored.state())
-
-
-def open_and_compare(stored: StoredTokenizer, fingerprint: str, folder: Path) -> Tokenizer:
-    """For a dataset whose checksum does not vouch for the file: its ids may still mean the same."""
-    tokenizer = opened(stored)
-    if tokenizer.fingerprint != fingerprint:
-        raise UserError(f"the tokenizer in {folder} is not the one that made its shards. Restore it, or prepare again.")
-    return tokenizer
+def tokenizers_match(one: Tokenizer, other: Tokenizer) -> bool:
+    """A base model and its chat model have the same ids, and differ only in their boundary or template."""
+    if one.fingerprint != other.fingerprint:
+        return False
+    if one.boundary_id is None or other.boundary_id is None:  # one long text suits any boundary
+        return True
+    if one.imported and other.imported:
+        return one.boundary_id == other.boundary_id and one.chat_template == other.chat_template
+    return one.start_id == other.start_id  # format 1 kept no template, and took any bos token for the boundary

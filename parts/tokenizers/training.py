@@ -12,6 +12,7 @@ from parts.tokenizers.base import MAX_VOCAB, SPACE_MARK, Tokenizer
 from parts.tokenizers.characters import Characters
 from parts.tokenizers.sentencepiece import SentencePiece
 
+TRAINABLE = ("bpe", "char", "lengthmax")
 FIXED_IDS = 259  # unknown, boundary, end and the 256 bytes
 MIN_VOCAB = FIXED_IDS + 2
 

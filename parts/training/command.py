@@ -41,7 +41,7 @@ def resolve(schema: type[_Settings], values: Values) -> _Settings:
 
 def settle(schema: type[_Settings], values: Values, data: Data, start: "Start | None") -> _Settings:
     """With the settings that follow from the data. An imported model may have more rows than its tokenizer has ids."""
-    vocab_size = start.origin["settings"]["vocab_size"] if start else data.stored_tokenizer.vocab_size
+    vocab_size = start.origin["settings"]["vocab_size"] if start else data.tokenizer.vocab_size
     if values.get("vocab_size", vocab_size) != vocab_size:
         note(f"vocab_size comes from the dataset and is {vocab_size}; prepare.py's --vocab_size sets it")
     from_data = {"vocab_size": vocab_size, "n_source": len(data.sources), "max_iters": data.total_steps}

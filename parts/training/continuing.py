@@ -5,14 +5,12 @@ from dataclasses import asdict, fields
 
 from configurator import Values, marked
 from model import ModelConfig
-from parts.assembly import model_settings, with_variant_settings
+from parts.assembly import import_variants, model_settings, variant_names, with_variant_settings
 from parts.checkpoint import refuse_unknown_settings
 from parts.data.batches import Data
 from parts.errors import UserError, note
 from parts.files import Checkpoint
-from parts.tokenizers.loading import load_tokenizer
-from parts.tokenizers.matching import tokenizers_match
-from parts.variant_files import import_variants, variant_names
+from parts.tokenizers.loading import load_tokenizer, tokenizers_match
 
 
 def added_variants(origin: Checkpoint, variants: str) -> list[str]:
@@ -124,4 +122,4 @@ def _keep_chat_template(origin: Checkpoint, data: Data) -> None:
     if tokenizer.chat_template and not data.tokenizer.chat_template:
         if data.holds_conversations:
             raise UserError("these conversations are not in the model's chat template. Prepare with --tokenizer=MODEL.")
-        data.tokenizer = data.stored_tokenizer = tokenizer
+        data.tokenizer = tokenizer

@@ -8,8 +8,7 @@ from torch import nn
 
 from model import Transformer
 from parts.devices import choose_dtype
-from parts.errors import UserError
-from parts.misspelling import suggest
+from parts.errors import UserError, suggest
 from parts.training.muon import Group, Muon
 
 _UNSUITABLE = {"lbfgs": "it runs the model several times a step", "sparseadam": "it takes only sparse gradients"}

@@ -8,7 +8,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from parts.checkpoint_file import DamagedCheckpoint, read_checkpoint
+from parts.checkpoint import DamagedCheckpoint, read_checkpoint
 from parts.errors import UserError, note
 from parts.files import Checkpoint, link
 from parts.training.run_files import STAGING, checkpoints_in

@@ -8,8 +8,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from configurator import Values
-from parts.checkpoint import open_checkpoint
-from parts.checkpoint_file import DamagedCheckpoint, read_checkpoint
+from parts.checkpoint import DamagedCheckpoint, open_checkpoint, read_checkpoint
 from parts.errors import UserError, note
 from parts.files import Checkpoint
 from parts.processes import World

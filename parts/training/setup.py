@@ -13,7 +13,7 @@ from configurator import Values
 from model import ModelConfig, Score, Transformer
 from parts import devices
 from parts.data.batches import Data
-from parts.data.prepared import find_dataset, open_prepared
+from parts.data.datasets import find_dataset, open_prepared
 from parts.errors import note
 from parts.files import Checkpoint
 from parts.processes import World

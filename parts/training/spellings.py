@@ -15,8 +15,8 @@ def in_our_terms(given: Values, known: set[str]) -> Values:
     has_nanogpts_names = given.get("wandb_project") == "owt" or given.get("wandb_run_name") == "gpt2-124M"
     theirs = [key for key in _ONLY_NANOGPTS if key in given and key not in known]
     if has_nanogpts_names or theirs:
-        from parts.interop.nanogpt_settings import translate
-        from parts.variant_files import settings_by_variant
+        from parts.assembly import settings_by_variant
+        from parts.interop.nanogpt import translate
 
         ours = {entry.name for schema in settings_by_variant().values() for entry in fields(schema)}
         given = translate(given, [key for key in theirs if key not in ours])  # a fork's variant may have a `bias`
@@ -25,7 +25,7 @@ def in_our_terms(given: Values, known: set[str]) -> Values:
     if given.get("resume") and given.get("overwrite"):
         raise UserError("--resume and --resume_from continue a run, and --overwrite replaces it. Give only one.")
     if "variants" in given:
-        from parts.variant_files import variant_names
+        from parts.assembly import variant_names
 
         given = given | {"variants": ",".join(variant_names(given["variants"]))}
     return given

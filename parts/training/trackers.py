@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from configurator import Values
-from parts.errors import note
-from parts.extras import import_extra
+from parts.errors import import_extra, note
 from parts.training.folder import RunFolder
 
 

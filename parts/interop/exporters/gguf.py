@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from parts.errors import note
-from parts.extras import import_extra
+from parts.errors import import_extra, note
 from parts.interop.architecture import Architecture
 from parts.interop.exporters import Export, is_llama_bpe, modelfile, refuse, splitting_rule
 from parts.interop.hf_layout import hf_names, reorder_rotary

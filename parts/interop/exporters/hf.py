@@ -5,15 +5,14 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from parts.errors import UserError, note
-from parts.extras import import_extra
+from parts.errors import UserError, import_extra, note
 from parts.interop.exporters import Export, refuse, splitting_rule
 from parts.interop.exporters.hf_tokenizer import build_encoder
 from parts.interop.hf_config import read_config, write_config
-from parts.interop.hf_import import read_weights
 from parts.interop.hf_layout import flip_gpt2_matrices
+from parts.interop.huggingface import read_weights
 from parts.interop.reference import Reference
-from parts.tokenizers.hf_folder import Json, read_json
+from parts.tokenizers.importing import Json, read_json
 
 _CHECKSUMS = "wrenlm_files.json"  # tells a later export which files it may replace
 

@@ -3,7 +3,7 @@
 import json
 from typing import TYPE_CHECKING
 
-from parts.extras import import_extra
+from parts.errors import import_extra
 from parts.interop.boundary import expects_boundary
 from parts.interop.exporters import Export, is_llama_bpe, refuse
 from parts.tokenizers.base import Tokenizer

@@ -4,13 +4,12 @@ import re
 
 import torch
 
-from parts.errors import UserError, note
-from parts.extras import import_extra
+from parts.errors import UserError, import_extra, note
 from parts.files import Checkpoint
 from parts.interop.architecture import Architecture
 from parts.interop.hf_config import read_config
 from parts.interop.hf_layout import Weights, flip_gpt2_matrices, from_hf, hf_names
-from parts.tokenizers.hf_folder import import_tokenizer, model_folder, read_json
+from parts.tokenizers.importing import import_tokenizer, model_folder, read_json
 
 _CONSTANTS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")  # old files store these buffers
 

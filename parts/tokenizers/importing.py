@@ -5,10 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from parts.errors import UserError, note
-from parts.extras import import_extra
+from parts.errors import UserError, import_extra, note
 from parts.tokenizers.base import Imported, Tokenizer
-from parts.tokenizers.loading import load_tokenizer
+from parts.tokenizers.loading import FILE_NAMES, load_tokenizer
 from parts.tokenizers.sentencepiece import IMPORTED_MARK
 
 Json = dict[str, Any]  # a file of somebody else's, which may hold anything
@@ -131,3 +130,24 @@ def _protobuf_field(imported: Imported) -> bytes:
     content = IMPORTED_MARK + json.dumps(imported).encode()
     length = [len(content) >> shift & 0x7F | 0x80 for shift in (0, 7, 14)] + [len(content) >> 21]
     return b"\xc2\x0c" + bytes(length) + content
+
+
+def read_tokenizer_file(path: Path) -> Tokenizer:
+    kinds = {file_name: kind for kind, file_name in FILE_NAMES.items()}
+    if path.suffix != ".json" or path.name in kinds:
+        tokenizer = load_tokenizer(kinds.get(path.name, "sentencepiece"), path.read_bytes())
+        if tokenizer.kind == "sentencepiece" and tokenizer.boundary_id is None:
+            note(f"warning: {path} has no bos or eos token, so nothing will stand between documents")
+        return tokenizer
+    if path.name in ("tokenizer.json", "tokenizer_config.json"):  # the files beside it name the special tokens
+        return import_tokenizer(str(path.parent))
+    try:
+        table = json.loads(path.read_bytes())
+        characters = {index: character for character, index in table.items() if len(character) == 1}
+        in_order = [characters[index] for index in range(len(table))]
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise UserError(
+            f'{path} is not a table of characters, such as {{"a": 0, "b": 1}}. '
+            "A Hugging Face tokenizer's file must be named tokenizer.json."
+        ) from None
+    return load_tokenizer("char", json.dumps(in_order).encode())

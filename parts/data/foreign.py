@@ -138,7 +138,7 @@ def read_meta_pickle(path: Path) -> Tokenizer:
 
 
 def _assume_gpt2(folder: Path, sample: np.ndarray) -> Tokenizer:
-    from parts.tokenizers.hf_folder import import_tokenizer
+    from parts.tokenizers.importing import import_tokenizer
 
     way_out = "name the one that made them with --tokenizer"
     for path in (folder / "tokenizer.json", folder / "tokenizer.model", folder / "vocab.json"):
