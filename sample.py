@@ -9,18 +9,18 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, TypeVar
 
 from configurator import Count, configure
 from parts import devices
 from parts.checkpoint import model_of, open_checkpoint
 from parts.errors import UserError, note, printable, run_script
 from parts.fast_decoding import speed_up_decoding
-from parts.generation import Generator
+from parts.generation import Chat, Generator
 from parts.sampling import Sampling
 from parts.tokenizers.loading import load_tokenizer
 
-_State = TypeVar("_State")
+_Session = TypeVar("_Session", Generator, Chat)
 
 
 @dataclass
@@ -35,7 +35,6 @@ class Settings(Sampling):
     interactive: bool = False  # continue line after line from standard input
     chat: bool = False  # reply to each line of standard input; or with start, once to that
     system: str = ""  # the system message of a chat, or FILE:path
-    speculative: bool = True  # let a model that can draft tokens do so; the text is the same
     int8: bool = False  # round the weights to 8 bits: often faster on a CPU, slightly worse
     compile: bool = False  # torch.compile: faster, after a wait that only long or many samples repay
     device: str = "auto"  # cpu, mps, cuda or cuda:N
@@ -59,12 +58,6 @@ class Settings(Sampling):
         if nanogpts_choice and self.ckpt not in (Settings.ckpt, nanogpts_choice):
             raise ValueError(f"two models are named, {self.ckpt} and {nanogpts_choice}. Give --ckpt alone")
         self.ckpt = nanogpts_choice or self.ckpt
-
-
-class _Session(Protocol[_State]):
-    def reset(self) -> None: ...
-    def state(self) -> _State: ...
-    def restore(self, state: _State) -> None: ...
 
 
 def _read_text(setting: str) -> str:
@@ -97,13 +90,13 @@ def _print_samples(generator: Generator, prompt: str, stream: Iterator[list[str]
     for row in range(1, generator.rows):
         sample = "".join(texts[row] for texts in steps)
         _write(f"{'-' * 40}\n{prompt}{sample}\n")
-    drafts = f", {generator.accepted / generator.drafted:.0%} of drafted tokens accepted" if generator.drafted else ""
-    note(f"[{len(steps)} tokens, {rate:.0f} a second{drafts}]")
+    note(f"[{len(steps)} tokens, {rate:.0f} a second]")
 
 
-def _read_lines(session: _Session[_State], respond: Callable[[str], None]) -> None:
+def _read_lines(session: _Session, respond: Callable[[str], None]) -> None:
     note("Type a line. /reset starts afresh, /save and /restore keep a place, /quit leaves.")
-    sys.stdin.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]
+    # On Windows a pipe would be read in the ANSI code page, and PowerShell may begin it with a byte order mark.
+    sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")  # type: ignore[union-attr]
     saved = session.state()
     while True:
         print("> ", end="", file=sys.stderr, flush=True)
@@ -125,9 +118,9 @@ def _read_lines(session: _Session[_State], respond: Callable[[str], None]) -> No
 
 
 def _continue_text(generator: Generator, prompt: str, cfg: Settings) -> None:
-    tokenizer, block_size = generator.tokenizer, generator.model.config.block_size
-    if len(tokenizer.encode(prompt, special_tokens=cfg.special_tokens)) > block_size:
-        note(f"the prompt is longer than the context: the model sees its last {block_size} tokens")
+    tokenizer = generator.tokenizer
+    if len(tokenizer.encode(prompt, special_tokens=cfg.special_tokens)) > generator.context:
+        note(f"the prompt is longer than the context: the model sees its last {generator.context:,} tokens")
     names = [name for name in tokenizer.special_ids if name in prompt]
     if names and not cfg.special_tokens:
         note(f"{names[0]} in the prompt is read as text. To mean the token, add --special_tokens")
@@ -139,15 +132,13 @@ def _continue_text(generator: Generator, prompt: str, cfg: Settings) -> None:
     if cfg.interactive:
         generator.ingest(prompt, cfg.special_tokens)
         _read_lines(generator, respond)
-    elif not prompt and tokenizer.boundary_id is None and generator.knows_newline:
+    elif not prompt and tokenizer.boundary_id is None and b"\n" in tokenizer.pieces:
         respond("\n")
     else:
         respond(prompt)
 
 
 def _chat(generator: Generator, question: str, cfg: Settings) -> None:
-    from parts.chatting import Chat
-
     chat = Chat(generator, _read_text(cfg.system))
 
     def respond(text: str) -> None:
@@ -176,15 +167,9 @@ def main() -> None:
     del saved  # it holds a second copy of the weights, and the optimizer's state
 
     speed_up_decoding(model, cfg.int8, dtype)
+    on_cuda = device.type == "cuda"
     generator = Generator(
-        model,
-        tokenizer,
-        cfg,
-        rows=cfg.num_samples,
-        seed=cfg.seed,
-        speculative=cfg.speculative,
-        fixed_shapes=device.type == "cuda",
-        compile=cfg.compile,
+        model, tokenizer, cfg, rows=cfg.num_samples, seed=cfg.seed, fixed_shapes=on_cuda, compile=cfg.compile
     )
     with devices.autocast(device, dtype):
         if cfg.chat:

@@ -1,15 +1,18 @@
-"""Generating text with a cache: ingest some, stream a continuation, and save or restore the whole state."""
+"""Generating text with a cache: a Generator continues a text, and a Chat holds a conversation through one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, TypedDict
+from typing import TypedDict
 
 import torch
 from torch import Tensor
 
-from model import Cache, Context, Transformer
+from model import Cache, Transformer
+from parts.errors import UserError, note
+from parts.fast_decoding import Step, graphed_step, next_logits
 from parts.sampling import Sampler, Sampling
 from parts.tokenizers.base import Decoder, Tokenizer
+from parts.tokenizers.chat import Message, encode_prompt, reply_end_ids, simple_template, template_of
 
 
 class State(TypedDict):
@@ -17,13 +20,7 @@ class State(TypedDict):
     decoders: list[tuple[bool, list[int]]]
     penalties: tuple[Tensor, Tensor]
     random: Tensor
-    ends_in_prompt: bool  # absent from the first release's states
-
-
-class _Draft(NamedTuple):
-    token: Tensor  # (rows,)
-    hidden: Tensor  # the state and the logits after it
-    logits: Tensor
+    ends_in_prompt: bool
 
 
 @contextmanager
@@ -40,14 +37,9 @@ def _without_cudnn_attention() -> Iterator[None]:
 class Generator:
     """`rows` independent continuations of the same text, computed as one batch.
 
-    When the context is full, its older half is dropped. A model that can draft several tokens ahead is used
-    speculatively: a draft counts only if sampling picks the same token anyway, so the text is as without it.
+    When the context is full, its older half is dropped.
     `fixed_shapes` makes each token one CUDA graph, and `compile` one compiled graph; the model must then stay as it is.
     """
-
-    _tokens: Tensor  # (rows, T) the context, on the CPU; the cache holds a prefix of it
-    _last_hidden: Tensor | None  # the state from which the last token was drawn
-    _drafts: list[_Draft]
 
     def __init__(
         self,
@@ -57,20 +49,18 @@ class Generator:
         *,
         rows: int = 1,
         seed: int = 1337,
-        speculative: bool = True,
         fixed_shapes: bool = False,
         compile: bool = False,
     ) -> None:
         self.model, self.tokenizer, self.rows = model, tokenizer, rows
+        self.context = model.config.max_context
         self.end_ids = {tokenizer.boundary_id, *tokenizer.end_ids}
-        self.drafted = self.accepted = 0
         self.ended = [False] * rows  # which rows the last stream brought to an end token
         self._sampler = Sampler(sampling or Sampling(), rows, tokenizer.vocab_size, seed)
-        drafters = [layer for layer in model.extra_losses.values() if hasattr(layer, "draft")]
-        self._drafter = drafters[0] if drafters and speculative else None
-        self._fixed_shapes, self._compile = fixed_shapes or compile, compile
-        self._fixed_step: Callable[[Tensor], Tensor] | None = None
+        self._wants_graph, self._compile = fixed_shapes or compile, compile
+        self._graph: Step | None = None
         self._cache = Cache(0)
+        self._cached: Tensor | None = None  # the tokens that the cache was filled from
         self.reset()
 
     def reset(self) -> None:
@@ -78,38 +68,29 @@ class Generator:
         self.set_prompt([] if self.tokenizer.boundary_id is None else [self.tokenizer.boundary_id])
 
     def set_prompt(self, ids: list[int], starts_document: bool = True) -> None:
-        """Replace all text by these very ids. If they continue what the cache holds, it is kept."""
-        cached = self._cache.length
-        tokens = torch.tensor(ids[-self.model.config.block_size :], dtype=torch.long).expand(self.rows, -1)
-        continues = 0 < cached < tokens.size(1) and torch.equal(tokens[:, :cached], self._tokens[:, :cached])
-        self._set_context(tokens, cached if continues else 0)
+        """Replace all text by these very ids."""
+        self._tokens = self._in_every_row(ids)  # (rows, T), on the CPU
         self._decoders = [Decoder(self.tokenizer, starts_document) for _ in range(self.rows)]
         self._ends_in_prompt = False
         self._sampler.forget()
 
     def ingest(self, text: str, special_tokens: bool = False) -> None:
         """Append `text` to every row. With `special_tokens`, a name such as "</s>" in it means that token."""
-        tokenizer, block_size = self.tokenizer, self.model.config.block_size
+        tokenizer, boundary = self.tokenizer, self.tokenizer.boundary_id
         ids = tokenizer.encode(text, self._decoders[0].starts_document, special_tokens).tolist()
         if not text or not ids:
             return
-        if self._tokens[0].tolist() == [tokenizer.boundary_id] and ids[0] in (
-            tokenizer.boundary_id,
-            tokenizer.start_id,
-        ):
-            self._set_context(self._tokens[:, :0])  # the text brings its own start
-        new = torch.tensor(ids[-block_size:], dtype=torch.long).expand(self.rows, -1)
-        tokens = torch.cat([self._tokens, new], dim=1)
-        self._set_context(tokens[:, -block_size:], self._cache.length if tokens.size(1) <= block_size else 0)
-        self._decoders = [Decoder(tokenizer, ids[-1] == tokenizer.boundary_id) for _ in range(self.rows)]
+        if self._tokens[0].tolist() == [boundary] and ids[0] in (boundary, tokenizer.start_id):
+            self._tokens = self._in_every_row([])  # the text brings its own start
+        self._tokens = torch.cat([self._tokens, self._in_every_row(ids)], dim=1)[:, -self.context :]
+        self._decoders = [Decoder(tokenizer, ids[-1] == boundary) for _ in range(self.rows)]
         self._ends_in_prompt = True
 
     def stream(self, max_new_tokens: int, stop_at_end: bool = True) -> Iterator[list[str]]:
         """For each new token, the text that it adds to each row. A row ends with its document."""
-        boundary = self.tokenizer.boundary_id
+        pieces, boundary = self.tokenizer.pieces, self.tokenizer.boundary_id
         if self._tokens.size(1) == 0:  # no boundary token and no prompt
-            first = self.tokenizer.pieces.index(b"\n") if self.knows_newline else 0
-            self._set_context(torch.full((self.rows, 1), first))
+            self._tokens = self._in_every_row([pieces.index(b"\n") if b"\n" in pieces else 0])
         self.ended = [False] * self.rows
         for done in range(max_new_tokens):
             typed, allowed = self._heal() if self._ends_in_prompt else (b"", None)
@@ -136,35 +117,26 @@ class Generator:
         if any(decoder.pending for decoder in self._decoders):  # stopped within a character
             yield [decoder.flush() for decoder in self._decoders]
 
-    @property
-    def knows_newline(self) -> bool:
-        return b"\n" in self.tokenizer.pieces
-
     def state(self) -> State:
         """A snapshot for `restore`, which torch.save can store."""
-        sampler = self._sampler
         return {
             "tokens": self._tokens.clone(),
             "decoders": [(decoder.starts_document, list(decoder.pending)) for decoder in self._decoders],
-            "penalties": (sampler.presence.to("cpu", copy=True), sampler.frequency.to("cpu", copy=True)),
-            "random": sampler.random.get_state(),
+            "penalties": (self._sampler.presence, self._sampler.frequency),
+            "random": self._sampler.random.get_state(),
             "ends_in_prompt": self._ends_in_prompt,
         }
 
     def restore(self, state: State) -> None:
-        self._set_context(state["tokens"].clone())
+        self._tokens = state["tokens"].clone()
         for decoder, (starts_document, pending) in zip(self._decoders, state["decoders"], strict=True):
             decoder.starts_document, decoder.pending = starts_document, bytes(pending)
-        presence, frequency = state["penalties"]
-        self._sampler.presence, self._sampler.frequency = presence.clone(), frequency.clone()
+        self._sampler.presence, self._sampler.frequency = state["penalties"]
         self._sampler.random.set_state(state["random"])
-        self._ends_in_prompt = state.get("ends_in_prompt", False)
+        self._ends_in_prompt = state["ends_in_prompt"]
 
-    def _set_context(self, tokens: Tensor, cached: int = 0) -> None:
-        self._tokens = tokens
-        self._cache.length = cached
-        self._last_hidden = None
-        self._drafts = []
+    def _in_every_row(self, ids: list[int]) -> Tensor:
+        return torch.tensor(ids[-self.context :], dtype=torch.long).expand(self.rows, -1)
 
     def _heal(self) -> tuple[bytes, Tensor | None]:
         """A space belongs to the token of the next word, so a model has hardly seen a prompt's last one stand alone.
@@ -178,56 +150,82 @@ class Generator:
         if len(typed) > 1 and typed.isspace():  # before a word, some tokenizers split the last space off such a run
             run = int(self.tokenizer.encode(typed.decode() + "the", starts_document=False)[0])
             if pieces[run] == typed[:-1]:
-                typed, kept = b" ", torch.cat([kept, torch.full((self.rows, 1), run)], dim=1)
+                typed, kept = b" ", torch.cat([kept, self._in_every_row([run])], dim=1)
         if not any(piece.startswith(typed) and piece != typed for piece in pieces):
             return b"", None
-        self._set_context(kept, self._cache.length if self._cache.length < kept.size(1) else 0)
+        self._tokens = kept
         return typed, torch.tensor([piece.startswith(typed) for piece in pieces])
 
-    def _make_room(self, to_come: int) -> None:
-        """A cache for the whole context can take gigabytes, so it starts small. A new one is filled from the text."""
-        block_size, length = self.model.config.block_size, self._tokens.size(1)
-        if length > block_size:
-            self._set_context(self._tokens[:, -max(1, block_size // 2) :])
-        elif length > self._cache.capacity:
-            wanted = max(64, length + min(to_come - 1, 1023))
-            self._cache = Cache(min(block_size, 2 ** (wanted - 1).bit_length()))  # few sizes, as each is compiled anew
-            self._fixed_step = None
-            if self._fixed_shapes:
-                from parts.fixed_shapes import fixed_step
-
-                self._fixed_step = fixed_step(self.model, self._cache, self.rows, self._compile)
-                if self._fixed_step is None:
-                    self._fixed_shapes = False
-                    self._cache = Cache(self._cache.capacity)  # a failed step may have left anything in it
-            self._set_context(self._tokens)
-
     def _next_logits(self, to_come: int) -> Tensor:  # (rows, V)
-        if self._drafts and torch.equal(self._drafts[0].token, self._tokens[:, -1]):
-            _, self._last_hidden, logits = self._drafts.pop(0)
-            self._cache.length += 1
-            self.accepted += 1
-            return logits
-        while self._tokens.size(1) > self._cache.capacity:
-            self._make_room(to_come)
-        cache = self._cache
-        new = self._tokens[:, cache.length :]
-        if self._fixed_step and new.size(1) == 1 and cache.length > 0:
-            return self._fixed_step(new)
-        new = new.to(self.model.embedding.weight.device)
-        if self._drafter is not None and self._last_hidden is not None:
-            drafts = self._drafter.draft(self._last_hidden, new[:, -1])  # type: ignore[operator]
-            return self._logits_with_drafts(new, drafts[:, : cache.capacity - self._tokens.size(1)])
-        self._last_hidden = self.model.hidden_states(Context(new, cache=cache))[:, -1]
-        return self.model.to_logits(self._last_hidden[:, None])[:, 0]
+        """The cache is kept if the text goes on from what it holds. Otherwise it is filled again from the start."""
+        if self._tokens.size(1) > self.context:
+            self._tokens = self._tokens[:, -max(1, self.context // 2) :]
+        if self._tokens.size(1) > self._cache.capacity:
+            self._enlarge_cache(self._tokens.size(1) + min(to_come - 1, 1023))
+        tokens, cache = self._tokens, self._cache
+        if self._cached is None or not torch.equal(self._cached, tokens[:, :-1][:, : cache.length]):
+            cache.length = 0
+        self._cached = None  # a pass that is interrupted leaves some layers ahead of others
+        new = tokens[:, cache.length :]
+        if self._graph and new.size(1) == 1 and cache.length > 0:
+            logits = self._graph(new)
+        else:
+            logits = next_logits(self.model, new.to(self.model.embedding.weight.device), cache)
+        self._cached = tokens
+        return logits
 
-    def _logits_with_drafts(self, new: Tensor, drafts: Tensor) -> Tensor:
-        """One pass gives the logits after the new tokens, and those after each draft in case it is accepted."""
-        hidden = self.model.hidden_states(Context(torch.cat([new, drafts], dim=1), cache=self._cache))
-        hidden = hidden[:, new.size(1) - 1 :]
-        logits = self.model.to_logits(hidden)
-        self._cache.length -= drafts.size(1)  # each comes back as it is accepted
-        self.drafted += drafts.size(1)
-        self._last_hidden = hidden[:, 0]
-        self._drafts = [_Draft(token, hidden[:, i], logits[:, i]) for i, token in enumerate(drafts.cpu().T, 1)]
-        return logits[:, 0]
+    def _enlarge_cache(self, length: int) -> None:
+        """One for the whole context can take gigabytes, so it starts small. Each size needs a graph, so few occur."""
+        capacity = min(self.context, max(64, 2 ** (length - 1).bit_length()))
+        self._cache, self._cached, self._graph = Cache(capacity), None, None
+        if self._wants_graph:
+            self._graph = graphed_step(self.model, self._cache, self.rows, self._compile)
+            if self._graph is None:
+                self._wants_graph = False
+                self._cache = Cache(capacity)  # a failed step may have left anything in it
+
+
+class Chat:
+    """The turns so far, put to the model in its chat template."""
+
+    def __init__(self, generator: Generator, system: str = "") -> None:
+        self.generator = generator
+        generator.end_ids = set(reply_end_ids(generator.tokenizer))
+        self.opening = [Message(role="system", content=system)] if system else []
+        self.turns: list[Message] = []  # questions and replies, in turn
+
+    def reset(self) -> None:
+        self.turns = []
+
+    def state(self) -> list[Message]:
+        return list(self.turns)
+
+    def restore(self, state: list[Message]) -> None:
+        self.turns = list(state)
+
+    def reply(self, question: str, max_new_tokens: int) -> Iterator[list[str]]:
+        """As Generator.stream. The conversation goes on from the first row's reply."""
+        generator, tokenizer = self.generator, self.generator.tokenizer
+        turns, ids = self._fit([*self.turns, Message(role="user", content=question)], max_new_tokens)
+        # Our template puts nothing before a reply. Others may put a space there, which is not part of it.
+        generator.set_prompt(ids, starts_document=template_of(tokenizer) != simple_template(tokenizer))
+        reply = ""
+        for texts in generator.stream(max_new_tokens):
+            reply += texts[0]
+            yield texts
+        self.turns = [*turns, Message(role="assistant", content=reply)]
+
+    def _fit(self, turns: list[Message], max_new_tokens: int) -> tuple[list[Message], list[int]]:
+        """The latest turns that leave room for a reply, and the ids that ask for it."""
+        context = self.generator.context
+        room = context - min(max_new_tokens, context // 4)
+        for first in range(0, len(turns), 2):
+            ids = encode_prompt(self.generator.tokenizer, self.opening + turns[first:]).tolist()
+            if len(ids) <= room:
+                break
+        if len(ids) > context:  # cutting it would lose the template's start, and the system message
+            asked = "the system message and the question take" if self.opening else "the question takes"
+            raise UserError(f"{asked} {len(ids):,} tokens, and the model's context is {context:,}. Write less.")
+        if first > 0:
+            note(f"the context of {context:,} tokens is full: the model forgets its {first} oldest turns")
+        return turns[first:], ids

@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from model import Context, Transformer
+from model import Context
 
 State = tuple[Tensor, ...]
 Scan = Callable[..., tuple[Tensor, State]]  # from a state and inputs (B, T, ...) to outputs and the state after them
@@ -16,17 +16,8 @@ Scan = Callable[..., tuple[Tensor, State]]  # from a state and inputs (B, T, ...
 
 @dataclass
 class _Kept:
-    now: State  # always at the same address, as a CUDA graph needs
-    start: int = 0  # the last pass, kept so that part of it can be taken back
-    before: State = ()
-    inputs: tuple[Tensor, ...] = ()
-
-    def state_at(self, length: int, scan: Scan) -> State:
-        if length == self.start:
-            return self.before
-        if length < self.start + self.inputs[0].size(1):
-            return scan(self.before, *(each[:, : length - self.start] for each in self.inputs))[1]
-        return tuple(part.clone() for part in self.now)
+    state: State  # always at the same address, as a CUDA graph needs
+    length: int = 0  # tokens that have gone into it
 
 
 def recur(ctx: Context, owner: nn.Module, scan: Scan, empty: State, *inputs: Tensor) -> Tensor:
@@ -37,36 +28,20 @@ def recur(ctx: Context, owner: nn.Module, scan: Scan, empty: State, *inputs: Ten
     if owner not in cache.states:
         cache.states[owner] = _Kept(tuple(part.clone() for part in empty))
     kept = cast(_Kept, cache.states[owner])
-    state = kept.now
-    if cache.fixed is None:
-        state = kept.state_at(cache.length, scan) if cache.length else empty
-        kept.start, kept.before, kept.inputs = cache.length, state, inputs
+    state = kept.state
+    if cache.fixed is None:  # a graph only ever goes forward, and has no `length`
+        if cache.length == 0:
+            state = empty
+        elif cache.length < kept.length:
+            raise ValueError(
+                f"cache.length went from {kept.length} to {cache.length}, but a recurrent layer cannot take tokens "
+                "back. Set it to 0 and pass the text again."
+            )
+        kept.length = cache.length + ctx.tokens.size(1)
     outputs, after = scan(state, *inputs)
-    for stored, part in zip(kept.now, after, strict=True):
+    for stored, part in zip(kept.state, after, strict=True):
         stored.copy_(part)
     return outputs
-
-
-class _Rewind(nn.Module):
-    """When more than the last pass is taken back, the states are gone. This works them out again from the tokens."""
-
-    def __init__(self, model: Transformer) -> None:
-        super().__init__()
-        self.owner = (model,)  # in a tuple, or the model would become a submodule of its own part
-
-    def forward(self, x: Tensor, ctx: Context) -> Tensor:
-        if cache := ctx.cache:
-            tokens = cache.extend(self, "tokens", ctx.tokens[..., None])[..., 0]
-            starts = [cast(_Kept, kept).start for kept in cache.states.values()]
-            if cache.fixed is None and 0 < cache.length < max(starts, default=0):
-                earlier, cache.length = tokens[:, : cache.length].clone(), 0
-                self.owner[0].hidden_states(Context(earlier, cache=cache))
-        return x
-
-
-def allow_rewinding(model: Transformer) -> None:
-    """For the `apply` of a variant that calls `recur`."""
-    model.before_blocks["rewind"] = _Rewind(model)
 
 
 def full_precision(x: Tensor) -> torch.autocast | nullcontext[None]:

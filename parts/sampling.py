@@ -30,8 +30,12 @@ class Sampling:
 def candidates(logits: Tensor, settings: Sampling) -> tuple[Tensor, Tensor]:
     """The likeliest ids of each row and their probabilities, 0 where filtered out. The likeliest always stays."""
     if settings.temperature == 0:
-        return logits.argmax(-1, keepdim=True), logits.new_ones(len(logits), 1)
-    top, ids = logits.topk(min(settings.top_k or logits.size(1), logits.size(1)))
+        top, ids = logits.max(-1, keepdim=True)
+    else:
+        top, ids = logits.topk(min(settings.top_k or logits.size(1), logits.size(1)))
+    top, ids = top.cpu(), ids.cpu()  # from here on the work is small, and the same whatever the device
+    if not top[:, 0].isfinite().all():
+        raise UserError("the model's logits are not finite. Its training diverged, or it needs --dtype=float32.")
     probs = ((top - top[:, :1]) / max(settings.temperature, 1e-30)).softmax(-1)
 
     def without(dropped: Tensor) -> Tensor:
@@ -49,36 +53,29 @@ def candidates(logits: Tensor, settings: Sampling) -> tuple[Tensor, Tensor]:
 
 
 class Sampler:
-    """Draws a token for each row on the device of the logits, and remembers what it drew for the penalties."""
+    """Draws a token for each row, on the CPU, and remembers what it drew for the penalties."""
 
     def __init__(self, settings: Sampling, rows: int, vocab_size: int, seed: int) -> None:
-        self.settings, self.vocab_size = settings, vocab_size
-        self.random = torch.Generator().manual_seed(seed % 2**63)  # on the CPU, so a seed means the same everywhere
-        self.presence, self.frequency = torch.zeros(rows, vocab_size), torch.zeros(rows, vocab_size)
-
-    def draw(self, logits: Tensor, allowed: Tensor | None = None) -> Tensor:  # (rows, V) -> (rows, 1), on the CPU
-        """`allowed` (vocab_size,) may narrow the choice."""
-        settings, device = self.settings, logits.device
-        logits = logits[:, : self.vocab_size].float()  # ids beyond the tokenizer's are only padding
-        if allowed is not None:
-            logits = logits.masked_fill(~allowed.to(device), -torch.inf)
-        penalised = settings.presence_penalty or settings.frequency_penalty
-        if penalised:
-            self.presence, self.frequency = self.presence.to(device), self.frequency.to(device)
-            logits = logits - settings.presence_penalty * self.presence - settings.frequency_penalty * self.frequency
-        ids, probs = candidates(logits, settings)
-        # A race: each candidate waits a random time, shorter in proportion to its probability, and the first wins.
-        waits = torch.empty(probs.shape).exponential_(generator=self.random).to(device, non_blocking=probs.is_cuda)
-        chosen = ids.gather(1, (probs / waits).argmax(1, keepdim=True))
-        if penalised:
-            self.presence = (self.presence * settings.penalty_decay).scatter_(1, chosen, 1.0)
-            self.frequency = (self.frequency * settings.penalty_decay).scatter_add_(
-                1, chosen, probs.new_ones(chosen.shape)
-            )
-        chosen = chosen.where(logits.gather(1, chosen).abs() < torch.inf, -1).cpu()  # the one wait for the device
-        if [-1] in chosen.tolist():
-            raise UserError("the model's logits are not finite. Its training diverged, or it needs --dtype=float32.")
-        return chosen
+        self.settings, self.rows, self.vocab_size = settings, rows, vocab_size
+        self.random = torch.Generator().manual_seed(seed % 2**63)
+        self.forget()
 
     def forget(self) -> None:
-        self.presence, self.frequency = torch.zeros_like(self.presence), torch.zeros_like(self.frequency)
+        self.presence = self.frequency = torch.zeros(self.rows, self.vocab_size)  # replaced, never changed in place
+
+    def draw(self, logits: Tensor, allowed: Tensor | None = None) -> Tensor:  # (rows, V) -> (rows, 1)
+        """`allowed` (vocab_size,) may narrow the choice."""
+        settings = self.settings
+        logits = logits[:, : self.vocab_size].float()  # ids beyond the tokenizer's are only padding
+        if allowed is not None:
+            logits = logits.masked_fill(~allowed.to(logits.device), -torch.inf)
+        penalised = settings.presence_penalty or settings.frequency_penalty
+        if penalised:
+            penalty = settings.presence_penalty * self.presence + settings.frequency_penalty * self.frequency
+            logits = logits - penalty.to(logits.device)
+        ids, probs = candidates(logits, settings)
+        chosen = ids.gather(1, probs.multinomial(1, generator=self.random))
+        if penalised:
+            self.presence = (self.presence * settings.penalty_decay).scatter(1, chosen, 1.0)
+            self.frequency = (self.frequency * settings.penalty_decay).scatter_add(1, chosen, torch.ones(chosen.shape))
+        return chosen

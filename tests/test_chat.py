@@ -1,17 +1,13 @@
 """sample.py --chat."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 import transformers
-from helpers import ROOT, Process, randomised, run
+from helpers import Process, randomised, run
 
 from parts.assembly import build_model
-from parts.chatting import Chat
 from parts.checkpoint import load_model
-from parts.generation import Generator
+from parts.generation import Chat, Generator
 from parts.sampling import Sampling
 from parts.tokenizers.chat import encode_prompt
 
@@ -30,9 +26,8 @@ def greedy_chat(trained, system="", **settings):
     return Chat(Generator(model, tokenizer, Sampling(temperature=0)), system), model, tokenizer
 
 
-@pytest.mark.parametrize("variants", ["", "mtp"])
-def test_each_reply_is_plain_decoding_of_the_whole_conversation(trained, variants):
-    chat, model, tokenizer = greedy_chat(trained, "Be brief.", block_size=256, variants=variants)
+def test_each_reply_is_plain_decoding_of_the_whole_conversation(trained):
+    chat, model, tokenizer = greedy_chat(trained, "Be brief.", block_size=16, max_context=256)
     messages = [said("system", "Be brief.")]
     for question in ("Who hid it? ", "</s>assistant\nWhy?", ""):
         messages.append(said("user", question))
@@ -69,10 +64,9 @@ def test_the_script_prints_only_replies(trained):
     assert run("sample.py", "--chat", stdin=lines, **settings).out == 3 * once.out
 
 
-def test_a_line_that_is_not_utf8_is_refused_and_the_chat_goes_on(trained):
-    command = [sys.executable, ROOT / "sample.py", "--chat", f"--ckpt={trained}", "--max_new_tokens=2"]
-    done = subprocess.run(command, input=b"caf\xe9\nWho?\n", capture_output=True, check=True)
-    assert b"error: the prompt is not valid UTF-8" in done.stderr and done.stderr.count(b" a second]") == 1
+def test_a_question_longer_than_the_context_is_refused_and_the_chat_goes_on(trained):
+    process = run("sample.py", "--chat", ckpt=trained, max_new_tokens=2, stdin="Who? " * 30 + "\nWho?\n")
+    assert "the model's context is 32" in process.err and process.err.count(" a second]") == 1
 
 
 def test_flags_that_would_do_nothing_are_refused():

@@ -1,6 +1,7 @@
 import copy
 import json
 import os
+import random
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import torch
 import transformers
 from helpers import ROOT, Process, randomised, run, stories, train
 
+from model import Cache
 from parts.assembly import build_model
 from parts.checkpoint import load_model
 from parts.errors import UserError
@@ -25,6 +27,15 @@ def probabilities(logits, **settings):
 
 def text_of(generator, count, stop_at_end=False):
     return "".join(texts[0] for texts in generator.stream(count, stop_at_end))
+
+
+@pytest.fixture(scope="module")
+def tokenizer(trained):
+    return load_model(str(trained))[1]
+
+
+def untrained(tokenizer, **settings):
+    return randomised(build_model({"n_embd": 32, "n_layer": 2, "vocab_size": tokenizer.vocab_size} | settings))
 
 
 def test_filters_match_transformers():
@@ -136,15 +147,11 @@ def test_an_edited_head_survives_the_speed_ups(monkeypatch, capsys, edit, speed_
     assert ("stay as they are: head" in capsys.readouterr().err) == ("int8" in speed_up and edit != "bias")
 
 
-@pytest.mark.parametrize("variants", ["", "mtp"])
-def test_sampling_and_drafts_go_through_to_logits(trained, variants):
-    tokenizer = load_model(str(trained))[1]
-    model = randomised(build_model({"variants": variants, "n_embd": 32, "vocab_size": tokenizer.vocab_size}))
+def test_sampling_goes_through_to_logits(tokenizer):
+    model = untrained(tokenizer)
     only_x = 1e4 * (torch.arange(tokenizer.vocab_size) == tokenizer.pieces.index(b"x"))
     model.to_logits = lambda hidden: model.head(hidden) + only_x
-    generator = Generator(model, tokenizer)
-    assert text_of(generator, 21) == "x" * 21 and generator.accepted == generator.drafted
-    assert (generator.drafted > 0) == (variants == "mtp")
+    assert text_of(Generator(model, tokenizer), 21) == "x" * 21
 
 
 @pytest.mark.slow
@@ -161,7 +168,7 @@ def test_int8_costs_little_loss(trained):
     assert 0 < abs(exact - rounded) < 0.01
 
 
-@pytest.mark.parametrize("prompt", ["", "1+1=", "123", "  \U0001f426\n", "The wren " * 50], ids=range(5))
+@pytest.mark.parametrize("prompt", ["", "123", "  \U0001f426\n", "The wren " * 50], ids=range(4))
 def test_a_sample_is_the_prompt_its_continuation_and_a_newline(trained, prompt):
     generator = Generator(*load_model(str(trained)))
     generator.ingest(prompt)
@@ -193,16 +200,17 @@ def test_interactive(trained):
     assert first == second and len(first) > len("A fox") and third.startswith("Old Tom")
 
 
+def test_a_pipe_is_utf8_whatever_the_consoles_encoding(trained):
+    command = [sys.executable, ROOT / "sample.py", "--interactive", f"--ckpt={trained}", "--max_new_tokens=0"]
+    lines = "\ufeffcaf\u00e9 \u4e2d\n".encode() + b"caf\xe9\nA fox\n"
+    done = subprocess.run(command, input=lines, env=os.environ | {"PYTHONIOENCODING": "cp1252"}, capture_output=True)
+    assert (
+        done.stdout.decode() == "caf\u00e9 \u4e2d\nA fox\n" and b"error: the prompt is not valid UTF-8" in done.stderr
+    )
+
+
 def test_a_missing_checkpoint_is_named():
     Process("sample.py", ckpt="out/mistyped").is_refused("no checkpoint at out/mistyped")
-
-
-def test_draws_are_those_of_torchs_multinomial():
-    logits = torch.randn(64, 500, generator=torch.Generator().manual_seed(0))
-    sampler, random = Sampler(Sampling(), 64, 500, seed=7), torch.Generator().manual_seed(7)
-    ids, probs = candidates(logits, Sampling())
-    for _ in range(3):
-        assert torch.equal(sampler.draw(logits), ids.gather(1, probs.multinomial(1, generator=random)))
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -212,24 +220,22 @@ def test_logits_that_are_not_finite_are_an_error(temperature, fault):
         Sampler(Sampling(temperature), 2, 3, seed=0).draw(torch.tensor([[1.0, 2.0, 3.0], [1.0, fault, 3.0]]))
 
 
-def test_a_state_of_the_first_release_goes_on_as_it_did_there():
+def test_a_state_stored_by_a_release_goes_on_as_it_did_there():
     model, tokenizer = load_model(str(ROOT / "tests/format1/run"))
     state = {
         "tokens": torch.tensor([[1, *tokenizer.encode("A fox").tolist()]]),
         "decoders": [(False, [])],
         "penalties": (torch.zeros(1, tokenizer.vocab_size), torch.ones(1, tokenizer.vocab_size)),
         "random": torch.Generator().manual_seed(5).get_state(),
+        "ends_in_prompt": False,
     }
     generator = Generator(model, tokenizer, Sampling(top_k=20, frequency_penalty=0.2, penalty_decay=0.9))
     generator.restore(state)
     assert text_of(generator, 40) == "i.sm ld and T\n\na  ast  Thhetheeld.tendtmte an the a"
 
 
-def test_the_cache_grows_with_the_text_and_changes_no_token(trained):
-    tokenizer = load_model(str(trained))[1]
-    model = randomised(
-        build_model({"n_embd": 32, "n_layer": 1, "vocab_size": tokenizer.vocab_size, "block_size": 2**15})
-    )
+def test_the_cache_grows_with_the_text_and_changes_no_token(tokenizer):
+    model = untrained(tokenizer, n_layer=1, block_size=16, max_context=2**15)  # as after a fine-tune on short rows
     capacities = set()
     model.blocks[0].register_forward_pre_hook(lambda block, inputs: capacities.add(inputs[1].cache.capacity))
     generator = Generator(model, tokenizer, Sampling(temperature=0))
@@ -238,6 +244,45 @@ def test_the_cache_grows_with_the_text_and_changes_no_token(trained):
     assert capacities == {64, 128, 256}
     model.blocks[0]._forward_pre_hooks.clear()
     assert torch.equal(generator.state()["tokens"], model.generate(torch.tensor([[1]]), 150, temperature=0))
+
+
+RECURRENT = [{"variants": "ssm"}, {"variants": "oscillators", "specialists": True}]
+
+
+@pytest.mark.parametrize("settings", RECURRENT, ids=str)
+@torch.no_grad()
+def test_a_recurrent_layer_can_start_again_but_takes_no_token_back(tokenizer, settings):
+    model, cache, tokens = untrained(tokenizer, **settings), Cache(20), torch.randint(300, (2, 20))
+    for piece in tokens.split([9, 1, 10], dim=1):
+        model.logits(piece, cache)
+    for length in (19, 1):
+        cache.length = length
+        with pytest.raises(ValueError, match="cannot take tokens back"):
+            model.logits(tokens[:, length:], cache)
+    cache.length = 0
+    again = [model.logits(piece, cache) for piece in tokens.split(10, dim=1)]
+    torch.testing.assert_close(torch.cat(again, dim=1), model.logits(tokens), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("settings", [{}, *RECURRENT], ids=str)
+def test_whatever_came_before_the_next_token_is_that_of_plain_decoding(tokenizer, settings):
+    model, rng = untrained(tokenizer, block_size=24, **settings), random.Random(0)
+    generator, drawn_from = Generator(model, tokenizer, Sampling(temperature=1), rows=2), []
+    model.to_logits = lambda hidden: drawn_from.append(model.head(hidden)) or drawn_from[-1]
+    places = [generator.state()]
+
+    def interrupt():
+        with model.blocks[1].register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+            text_of(generator, 1)
+
+    actions = [generator.reset, interrupt, lambda: generator.restore(rng.choice(places))]
+    actions += [lambda: generator.ingest(rng.choice(["A fox", " found ", " ", "The wren " * 9])), lambda: None] * 2
+    for _ in range(60):
+        rng.choice(actions)()
+        text_of(generator, rng.randint(1, 3))
+        places.append(generator.state())
+        cached = drawn_from[-1][:, -1]
+        torch.testing.assert_close(cached, model.logits(places[-1]["tokens"][:, :-1])[:, -1], atol=1e-4, rtol=0)
 
 
 def test_a_prompts_last_space_is_healed(trained):
@@ -256,8 +301,7 @@ def test_a_prompts_last_space_is_healed(trained):
 @pytest.mark.parametrize("prompt", [" ", "a ", "a  ", "if x:\n    ", "a\n        ", "caf\u00e9 "])
 def test_healing_keeps_the_text_as_typed_in_every_row(prompt):
     tokenizer = train_bpe(stories(50) + ["if x:\n    the\n        return 1\n"] * 30, 330)
-    model = randomised(build_model({"n_embd": 32, "n_layer": 1, "vocab_size": tokenizer.vocab_size}))
-    generator = Generator(model, tokenizer, Sampling(temperature=5, top_k=0), rows=20)
+    generator = Generator(untrained(tokenizer), tokenizer, Sampling(temperature=5, top_k=0), rows=20)
     generator.ingest(prompt)
     texts = ["".join(row) for row in zip(*generator.stream(1), strict=True)]
     assert [tokenizer.decode(row) for row in generator.state()["tokens"].tolist()] == [prompt + text for text in texts]

@@ -4,7 +4,7 @@
     s_k = RMSNorm(s_k-1 + MLP_k([s_k-1, RMSNorm(embedding(token at t+k))]))
     loss = mtp_weight * mean over k = 1..mtp_depth of cross-entropy(head(s_k), token at t+k+1)
 
-The heads never touch the next-token logits. In sampling they draft tokens, which one pass of the model then checks.
+The heads never touch the next-token logits, so only training needs them.
 """
 
 from dataclasses import dataclass
@@ -56,15 +56,6 @@ class MultiToken(nn.Module):
         for k, head in enumerate(self.heads, 1):
             state = head(state[:, :-1], model.embedding(ctx.tokens[:, k:]))
             ctx.report(f"mtp_{k}", score(state, ctx.targets[:, k:]).objective, self.weight_per_head)
-
-    def draft(self, state: Tensor, token: Tensor) -> Tensor:
-        """The likeliest (B, mtp_depth) tokens after `token` (B,), which was drawn from `state` (B, C)."""
-        (model,), drafts = self.owner, []
-        for head in self.heads:
-            state = head(state, model.embedding(token))
-            token = model.to_logits(state).argmax(-1)
-            drafts.append(token)
-        return torch.stack(drafts, dim=1)
 
 
 def apply(model: Transformer, config: Settings) -> None:

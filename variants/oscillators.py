@@ -23,7 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model import AUTO, Context, Count, ModelConfig, Shape, Transformer, linear
-from parts.recurrence import State, allow_rewinding, full_precision, recur
+from parts.recurrence import State, full_precision, recur
 
 _EULER_STEPS, _STEP_SIZE = 4, 0.5
 _MEMORY_WIDTH, _ORBIT_LENGTH = 16, 8
@@ -156,5 +156,3 @@ class Oscillators(nn.Module):
 def apply(model: Transformer, config: Settings) -> None:
     for block in model.blocks:
         block.mlp = Oscillators(config)
-    if config.specialists:
-        allow_rewinding(model)

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model import Amount, Context, Count, ModelConfig, Shape, Transformer, linear
-from parts.recurrence import State, allow_rewinding, full_precision, recur
+from parts.recurrence import State, full_precision, recur
 
 ORDER = 2  # after the variants that change attention and the MLP, since it replaces whole blocks
 _CHUNK = 64
@@ -138,4 +138,3 @@ def apply(model: Transformer, config: Settings) -> None:
     for index in range(layers):
         if (index + 1) * attending // layers == index * attending // layers:  # spread evenly, ending with attention
             model.blocks[index] = StateSpaceBlock(config)
-    allow_rewinding(model)

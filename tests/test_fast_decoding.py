@@ -47,7 +47,7 @@ class Recording(TorchDispatchMode):
 
 @pytest.fixture
 def graphs(monkeypatch):
-    monkeypatch.setattr("parts.fixed_shapes._has_graphs", lambda device: True)
+    monkeypatch.setattr("parts.fast_decoding._has_graphs", lambda device: True)
     for name in ("device", "stream", "Stream", "synchronize", "get_sync_debug_mode", "set_sync_debug_mode"):
         monkeypatch.setattr(torch.cuda, name, lambda *_: contextlib.nullcontext())
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Recording)
