@@ -14,10 +14,8 @@ def main() -> None:
         usage = f"usage: wrenlm {'|'.join(_COMMANDS)} [config.py ...] [--key=value ...]\nEach command has a --help."
         print(usage, file=sys.stdout if asked_for_help else sys.stderr)
         sys.exit(0 if asked_for_help else 2)
-    here = Path(__file__).resolve().parent
-    sys.path.insert(0, str(here))  # the scripts import `model` and `parts` as they do in a checkout
     del sys.argv[1]
-    runpy.run_path(str(here / f"{command}.py"), run_name="__main__")
+    runpy.run_path(str(Path(__file__).with_name(f"{command}.py")), run_name="__main__")
 
 
 if __name__ == "__main__":

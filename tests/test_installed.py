@@ -2,16 +2,27 @@
 
 import json
 import shutil
-import zipfile
 
 import pytest
-from helpers import ROOT, TINY, column, flags, run, saved
-from test_as_a_user import fork, python_example, shell  # noqa: F401
+from helpers import ROOT, TINY, column, flags, saved
+from test_as_a_user import python_example, shell
 
 from parts.checkpoint import load_model
 from parts.generation import Generator
 from parts.sampling import Sampling
 
+pytestmark = pytest.mark.slow  # building downloads hatchling
+
+EVERY_IMPORT = """
+import model
+import parts.errors
+import variants.moe as moe
+
+def late():
+    from configurator import configure
+    from parts import files
+    return [model.__name__, parts.errors.__name__, moe.__name__, configure.__module__, files.__name__]
+"""
 NOTEBOOK = """
 import json, sys
 
@@ -23,10 +34,14 @@ order, *names = sys.argv[1:]
 if order == "before":
     import_my_own()
 import wrenlm
+from wrenlm.model import Transformer
+from wrenlm.parts.mine import late
 
+assert all(name.startswith("wrenlm.") for name in late())
 samples = []
 for name in names:
     generator = wrenlm.Generator(*wrenlm.load_model(name), wrenlm.Sampling(temperature=0.9), seed=3)
+    assert isinstance(generator.model, Transformer)
     generator.ingest("The")
     samples.append([texts[0] for texts in generator.stream(8, stop_at_end=False)])
 import_my_own()
@@ -53,55 +68,45 @@ def users_folder(tmp_path):
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """The wheel's layout, without the download that building it needs."""
-    package = tmp_path_factory.mktemp("site") / "wrenlm"
-    for folder in ("parts", "variants"):
-        shutil.copytree(ROOT / folder, package / folder)
-    for file in ROOT.glob("*.py"):
-        shutil.copy(file, package)
-    shutil.copy(ROOT / "parts" / "library.py", package / "__init__.py")
-    return package.parent
+    """A fork, with a file that imports in every way, installed from a git URL. pip builds the wheel on the way."""
+    fork, site = tmp_path_factory.mktemp("fork"), tmp_path_factory.mktemp("site")
+    for folder in ("parts", "variants", "config"):
+        shutil.copytree(ROOT / folder, fork / folder)
+    for file in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md", ROOT / ".gitignore"]:
+        shutil.copy(file, fork)
+    (fork / "parts" / "mine.py").write_text(EVERY_IMPORT)
+    shell("git init -q && git add -A && git -c user.name=A -c user.email=a@example.com commit -qm Fork", fork)
+    shell(f"python -m pip install -q --no-deps --target {site} git+{fork.as_uri()}", fork.parent)
+    return site
 
 
-@pytest.fixture(scope="module")
-def models(trained, tmp_path_factory):
-    """Between them they need all that is imported late: each variant, each tokenizer and Hugging Face's layout."""
-    exported = tmp_path_factory.mktemp("exported") / "hf"
-    run("export.py", ckpt=trained, out=exported)
-    return [exported, *(file.parent for file in sorted(ROOT.glob("tests/format1_runs/*/latest.pt")))]
-
-
-@pytest.mark.parametrize("order", ["before", "after"])
-def test_the_library_and_a_users_modules_of_the_same_names_do_not_meet(site, users_folder, models, order):
-    printed = shell(f"PYTHONPATH={site} python notebook.py {order} {' '.join(map(str, models))}", users_folder)
-    assert json.loads(printed) == [sample_in_this_checkout(name) for name in models]
-
-
-def test_importing_the_library_alone_is_light(site, users_folder):
-    """The command imports it first, and a script may have settings to make before torch starts."""
+def test_it_installs_one_name_that_is_light_to_import(site, users_folder):
+    """The command imports the package first, and prepare.py needs no torch."""
+    assert {path.name.split("-")[0] for path in site.iterdir()} == {"wrenlm", "bin"}
     modules = shell(f"PYTHONPATH={site} python -c 'import sys, wrenlm; print(*sys.modules)'", users_folder).split()
     assert "wrenlm" in modules and "torch" not in modules
 
 
-@pytest.mark.slow
-def test_the_wheel_installs_one_name_and_works_in_any_folder(fork, corpus, users_folder, tmp_path):  # noqa: F811
-    shell(f"python -m pip wheel -q --no-deps -w {tmp_path} .", fork)
-    (wheel,) = tmp_path.glob("*.whl")
-    assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {"wrenlm"}
-    shell(f"python -m pip install -q --no-deps --target site {wheel}", users_folder)
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_the_library_and_a_users_modules_of_the_same_names_do_not_meet(site, users_folder, order):
+    runs = [str(file.parent) for file in sorted(ROOT.glob("tests/format1_runs/*/latest.pt"))]  # variants and tokenizers
+    printed = shell(f"PYTHONPATH={site} python notebook.py {order} {' '.join(runs)}", users_folder)
+    assert runs and json.loads(printed) == [sample_in_this_checkout(name) for name in runs]
+
+
+def test_every_command_works_in_any_folder(site, corpus, users_folder):
     (users_folder / "example.py").write_text(python_example("installing.md"))
     settings = " ".join(flags(TINY | {"dataset": "stdlib", "out_dir": "out/mine", "gradient_accumulation_steps": 1}))
     for command in (
-        f"site/bin/wrenlm prepare --input={corpus} --workers=2",
+        f"{site}/bin/wrenlm prepare --input={corpus} --workers=2",
         "torchrun --standalone --local-addr=127.0.0.1 --nproc_per_node=2 "
         f"-m wrenlm train config/42M_classic.py {settings}",
-        "python -m wrenlm sample --ckpt=out/mine",
-        "site/bin/wrenlm evaluate --ckpt=out/mine",
-        "site/bin/wrenlm export --ckpt=out/mine --out=hf",
-        "site/bin/wrenlm plot out/mine",
+        "python -m wrenlm export --ckpt=out/mine --out=hf",
+        "python -m wrenlm sample --ckpt=hf",
+        "python -m wrenlm evaluate --ckpt=out/mine",
+        "python -m wrenlm plot out/mine",
         "python example.py",
-        "python notebook.py before out/mine hf",
     ):
-        assert shell(f"PYTHONPATH={users_folder / 'site'} {command}", users_folder)
+        assert shell(f"PYTHONPATH={site} {command}", users_folder)
     out_dir = users_folder / "out" / "mine"
     assert saved(out_dir)["settings"]["variants"] == "classic" and column(out_dir, "step")[-1] == 12
