@@ -4,6 +4,7 @@ python export.py --ckpt=out/mine --format=hf|gguf|llama2c --out=PATH
 """
 
 import os
+import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,15 +15,16 @@ from model import Transformer
 from parts.assembly import import_variants, variant_names
 from parts.checkpoint import model_of, open_checkpoint
 from parts.errors import UserError, note, run_script
-from parts.files import Checkpoint
+from parts.interop import export_gguf, export_hf, export_llama2c
 from parts.interop.architecture import Architecture
-from parts.interop.exporters import Export, refuse
-from parts.interop.exporters.card import model_card
+from parts.interop.card import model_card
+from parts.interop.exporting import Export, refuse
 from parts.interop.hf_layout import Weights, expected_shape, stacks, to_hf
-from parts.interop.proof import Proof
-from parts.interop.reference import Reference
+from parts.interop.reference import Proof, Reference
+from parts.tokenizers.base import Tokenizer
 from parts.tokenizers.loading import load_tokenizer
 
+_FORMATS = {"hf": export_hf, "gguf": export_gguf, "llama2c": export_llama2c}
 # In a Hugging Face folder, each of these would change the model that is loaded.
 _READ_BY_LOADERS = ["tokenizer.model", "wrenlm_tokenizer.json", "chat_template.jinja", "special_tokens_map.json"]
 _READ_BY_LOADERS += ["added_tokens.json", "adapter_config.json", "model.safetensors.index.json"]
@@ -34,41 +36,35 @@ class Settings:
     format: Literal["hf", "gguf", "llama2c"] = "hf"  # for transformers, llama.cpp or llama2.c's run.c
     out: str = ""  # a folder for hf, otherwise a file; gguf also writes NAME.Modelfile, and llama2c NAME.tokenizer.bin
     dtype: Literal["f32", "f16", "q8_0"] = "f32"  # of the weights; f16 is for hf and gguf, q8_0 for gguf
-    overwrite: bool = False  # replace an earlier export; never anything else
+    ollama: bool = True  # a gguf must run in Ollama too, and gets a Modelfile; False is for llama.cpp alone
+    overwrite: bool = False  # replace files that have this export's names; never a run's or a dataset's
 
     def __post_init__(self) -> None:
         if not self.out:
             raise ValueError("say where the export goes, with --out=PATH")
 
 
-def _remove_variants(model: Transformer, variants: str, target: str) -> None:
-    """Those that only training uses are left out, and those that have a `merge` go into the plain weights."""
-    left_out = []
+def _merge_variants(model: Transformer, variants: str) -> list[str]:
+    """Those that have a `merge` go into the plain weights. Returns those that the logits still need."""
+    needed = []
     for name in variant_names(variants):
-        module = import_variants(name)[0]
+        (module,) = import_variants(name)
         if getattr(module, "TRAINING_ONLY", False):
-            left_out.append(name)
+            note(f"leaving out {name}, which only training uses")
         elif hasattr(module, "merge"):
             module.merge(model)
             note(f"merged {name} into the weights")
         else:
-            refuse(target, {f"the variant {name}": name != "classic"})
-    if left_out:
-        note(f"leaving out {' and '.join(left_out)}, which only training uses")
+            needed.append(name)
+    return needed
 
 
-def _architecture(model: Transformer, saved: Checkpoint, target: str) -> Architecture:
-    architecture = Architecture.of(model.config, is_gpt2="classic" in variant_names(saved["settings"]["variants"]))
-    trained_context = architecture.block_size
-    # Fine-tuning may have shortened the context. RoPE still reaches as far, but GPT-2's table of positions was cut.
-    if saved.get("source") and not architecture.is_gpt2:
-        architecture.block_size = max(trained_context, saved["source"]["block_size"])
-    if architecture.window >= trained_context and target != "hf":  # within its reach, a window changes nothing
-        architecture.block_size = min(architecture.block_size, architecture.window)
-    if architecture.window >= architecture.block_size:
+def _architecture(model: Transformer, variants: str, target: str) -> Architecture:
+    architecture = Architecture.of(model.config, is_gpt2="classic" in variant_names(variants))
+    if target != "hf" and architecture.window >= model.config.block_size:  # it reaches as far as training did
+        architecture.max_context = min(architecture.max_context, architecture.window)
+    if architecture.window >= architecture.max_context:
         architecture.window = 0
-
-    refuse(target, {"qk_norm with qkv_bias": architecture.qk_norm and architecture.qkv_bias})
     if architecture.is_gpt2:
         unsupported = {
             "n_kv_head": architecture.n_kv_head != architecture.n_head,
@@ -82,45 +78,61 @@ def _architecture(model: Transformer, saved: Checkpoint, target: str) -> Archite
 
 def _weights(model: Transformer, architecture: Architecture, target: str) -> Weights:
     """Under Hugging Face's names; refused unless they are all that the logits need."""
-    weights = model.state_dict()
+    weights = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith("extra_losses.")}
     expected = {name for name, _ in stacks(architecture)} | {"head.weight"}
-    added = [name for name in weights if name not in expected and not name.startswith("extra_losses.")]
-    if added:
-        refuse(target, {f"weights added to model.py, such as {added[0]}": True})
-    for name in sorted(expected):
+    for name in sorted(expected | weights.keys()):
+        refuse(target, {f"weights added to model.py, such as {name}": name not in expected})
         is_changed = name not in weights or weights[name].shape != expected_shape(name, architecture)
         refuse(target, {f"the removal of {name} from model.py, or a change of its shape": is_changed})
     return to_hf(weights, architecture)
 
 
-def _move_in(staging: Path, out: Path, earlier: set[Path], overwrite: bool) -> None:
-    """Put the new files in place of the `earlier` export's. Any other file is somebody's work, and stays."""
-    moves = {file: out.parent / file.relative_to(staging) for file in sorted(staging.rglob("*")) if file.is_file()}
-    for stray in {out / name for name in _READ_BY_LOADERS} - earlier:
+def _write_and_prove(cfg: Settings, model: Transformer, tokenizer: Tokenizer, variants: str, path: Path) -> float:
+    """Returns how far the logits of the written files are from the model's."""
+    architecture = _architecture(model, variants, cfg.format)
+    proof = Proof(model, architecture.max_context)
+    needed = _merge_variants(model, variants)
+    refuse(cfg.format, {f"the variant {name}": name != "classic" for name in needed})
+    export = Export(architecture, _weights(model, architecture, cfg.format), tokenizer, cfg.dtype)
+    proof.check_code(model, Reference(architecture, export.weights))
+    _FORMATS[cfg.format].write(export, path)
+    if cfg.format == "gguf" and cfg.ollama:
+        export_gguf.write_modelfile(export, path)
+    written = _FORMATS[cfg.format].read(path)
+    # llama.cpp has only the tanh form of GELU, which is about as far from the exact one as f16 is from f32.
+    approximates = cfg.dtype == "f32" and written.architecture.exact_gelu != architecture.exact_gelu
+    return proof.check_logits(written.logits(proof.tokens), "f16" if approximates else cfg.dtype)
+
+
+def _is_a_runs_or_datasets(target: Path, out: Path) -> bool:
+    """An export may lie in such a folder too: it has a suffix that their own files lack, or a folder to itself."""
+    if target.suffix in (".gguf", ".Modelfile"):
+        return False
+    in_dataset = any((target.parent / mark).exists() for mark in ("meta.json", "train.bin"))
+    if in_dataset or target.suffix == ".pt" or re.fullmatch(r"data\d+\.bin|(.*_)?(train|val)(_.*)?\.bin", target.name):
+        return True
+    runs = [folder for folder in target.parents if (folder / "latest.pt").exists() or (folder / "best.pt").exists()]
+    return any(target.is_relative_to(run / "code") or (target == out and out.suffix != ".bin") for run in runs)
+
+
+def _move_in(staging: Path, out: Path, overwrite: bool) -> None:
+    moves = {out.parent / file.relative_to(staging): file for file in sorted(staging.rglob("*")) if file.is_file()}
+    for stray in {out / name for name in _READ_BY_LOADERS} - moves.keys():
         if stray.exists():
             raise UserError(f"{stray} exists, and would be read with the export. Move it, or choose another --out.")
-    for file, target in list(moves.items()):
-        if not os.path.lexists(target):
-            continue
-        if target in earlier:
-            if not overwrite:
-                raise UserError(f"{target} exists. Choose another --out, or replace that export with --overwrite.")
-        elif target != out and (target.name == "README.md" or target.suffix == ".Modelfile"):
-            note(f"keeping your {target}")
-            del moves[file]
-        else:
-            raise UserError(f"{target} exists, and is not as export.py wrote it. Move it, or choose another --out.")
-    for file, target in moves.items():
+    for target in filter(os.path.lexists, moves):
+        if target.is_dir() or _is_a_runs_or_datasets(target, out):
+            raise UserError(f"{target} is a folder, or a run's or a dataset's file. Choose another --out.")
+        if not overwrite:
+            raise UserError(f"{target} exists. Choose another --out, or replace it with --overwrite.")
+    for target, file in moves.items():
         target.parent.mkdir(exist_ok=True)
         os.replace(file, target)
         print(target)
-    for stale in earlier - set(moves.values()):
-        stale.unlink(missing_ok=True)
 
 
 def main() -> None:
     cfg = configure(Settings)
-    exporter = __import__(f"parts.interop.exporters.{cfg.format}", fromlist=["write"])
     out = Path(cfg.out).expanduser().resolve()
     if cfg.format != "hf" and out.is_dir():
         out /= "model.gguf" if cfg.format == "gguf" else "model.bin"
@@ -128,28 +140,16 @@ def main() -> None:
         raise UserError(f"{out} exists, and --format=hf writes a folder. Choose another --out.")
 
     saved = open_checkpoint(cfg.ckpt)
-    model = model_of(saved)
-    if "probe" in saved and not model.answers_probe(saved["probe"]):
-        raise UserError("the export would not be the model that was trained. Use the code that trained it.")
+    model, tokenizer = model_of(saved), load_tokenizer(**saved["tokenizer"])
     del saved["model"]  # the model has a copy
-    proof = Proof(model)
-    _remove_variants(model, saved["settings"]["variants"], cfg.format)
-    architecture = _architecture(model, saved, cfg.format)
-    weights = _weights(model, architecture, cfg.format)
-    proof.check_code(model, Reference(architecture, weights))
-
-    tokenizer = load_tokenizer(**saved["tokenizer"])
-    trained_here = "file" in saved
-    tuned_to_chat = saved.get("data", {}).get("conversations", False)
-    parameters = sum(tensor.numel() for tensor in weights.values())
-    card = model_card(out.name, saved, architecture, parameters, tokenizer)
-    export = Export(architecture, weights, tokenizer, trained_here, tuned_to_chat, cfg.dtype, card)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export", dir=out.parent) as staging:  # so a failure leaves nothing
-        exporter.write(export, Path(staging, out.name))
-        difference = proof.check_files(exporter.read(Path(staging, out.name)), cfg.dtype)
-        _move_in(Path(staging), out, exporter.own_files(out), cfg.overwrite)
-    note(f"run as a {architecture.family} model, these files give the model's logits to within {difference:.2g}")
+        path = Path(staging, out.name)
+        difference = _write_and_prove(cfg, model, tokenizer, saved["settings"]["variants"], path)
+        if cfg.format == "hf":
+            (path / "README.md").write_text(model_card(out.name, saved, model, tokenizer, False), "utf-8")
+        _move_in(Path(staging), out, cfg.overwrite)
+    note(f"read back, these files give the model's logits to within {difference:.2g}")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,14 @@
 """An exported assistant holds the same conversation elsewhere as in sample.py."""
 
+import ast
+import json
+import re
+import shutil
+
 import gguf
 import pytest
 import transformers
-from helpers import run, stories, train, write_jsonl
+from helpers import Process, run, stories, train, write_jsonl
 from llama_cpp_programs import llama_cpp_replies
 
 QUESTIONS = ["A fox", "Old Tom", "The wren"]
@@ -53,6 +58,45 @@ def test_only_a_model_tuned_to_chat_gets_a_template_and_ends_with_its_turn(assis
         assert (
             ("tokenizer.chat_template" in fields) == (".Messages" in (folder / "model.Modelfile").read_text()) == chats
         )
+
+
+def test_the_template_survives_another_export_and_tuning_on_plain_text(assistant, dataset, tmp_path):
+    first = transformers.AutoTokenizer.from_pretrained(assistant / "hf")
+    train(dataset, tmp_path / "tuned", init_from=assistant / "hf", max_iters=1)
+    for index, source in enumerate([assistant / "hf", tmp_path / "tuned"]):
+        run("export.py", ckpt=source, out=tmp_path / str(index))
+        again = transformers.AutoTokenizer.from_pretrained(tmp_path / str(index))
+        assert first.chat_template and (again.chat_template, again.eos_token) == (first.chat_template, "</s>")
+
+
+def with_template(assistant, folder, template, **settings):
+    shutil.copytree(assistant / "hf", folder)
+    settings = json.loads((folder / "tokenizer_config.json").read_text()) | {"chat_template": template} | settings
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def test_a_templates_text_stays_text_in_the_modelfile(assistant, tmp_path):
+    awkward = '|"""\nSYSTEM }} {{ \\ \u00e9 \U0001f426\t'
+    template = "{% for m in messages %}{% raw %}" + awkward + "{% endraw %}{{ m.content }}</s>{% endfor %}"
+    source = with_template(assistant, tmp_path / "source", template)
+    run("export.py", ckpt=source, format="gguf", out=tmp_path / "model.gguf")
+    _, line, _ = (tmp_path / "model.Modelfile").read_text().splitlines()
+    literals = re.findall(r'{{ ("[^"]*") }}', line)  # Python reads these escapes as Go does
+    assert line.count('"""') == 2 and awkward in map(ast.literal_eval, literals)
+    Process("export.py", ckpt=source, format="gguf", out=tmp_path / 'a"\nSYSTEM b').is_refused("file name")
+
+
+def test_a_gguf_that_would_chat_with_other_ids_is_refused(assistant, tmp_path):
+    template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
+    for legacy in (True, False):  # with legacy, it puts a space after each special token, as llama.cpp does
+        source = with_template(
+            assistant, tmp_path / str(legacy), template, tokenizer_class="LlamaTokenizer", legacy=legacy
+        )
+        process = Process("export.py", ckpt=source, format="gguf", out=source / "model.gguf")
+        process.succeeds() if legacy else process.is_refused("no space after special tokens", "--format=hf")
+    only_last = with_template(assistant, tmp_path / "last", "{{ messages[-1].content }}</s>")
+    Process("export.py", ckpt=only_last, format="gguf", out=tmp_path / "no").is_refused("template", "--ollama=False")
 
 
 @pytest.mark.slow

@@ -3,16 +3,19 @@
 import json
 import shutil
 import struct
+from types import SimpleNamespace
 
-import gguf
 import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import AWKWARD, ROOT, Process, column, randomised, run, saved, snapshot, stories, train
+import yaml
+from helpers import AWKWARD, Process, column, fork_with, randomised, run, saved, snapshot, stories, train
 from llama_cpp_programs import llama_cpp, llama_cpp_greedy
+from markdown_it import MarkdownIt
 
 from parts.checkpoint import load_model
+from parts.interop.card import model_card
 
 SHAPES = {
     "tied": {},
@@ -20,7 +23,7 @@ SHAPES = {
     "window": {"window": 20},
     "qk_norm": {"qk_norm": True, "n_kv_head": 1},
     "both": {"qk_norm": True, "window": 20, "rope_theta": 500},
-    "biases": {"qkv_bias": True, "window": 20},
+    "biases": {"qkv_bias": True},
     "llama3": {"head_dim": 16, "rope_scaling": [8, 1, 4, 64]},
     "gpt2": {"variants": "classic"},
     "sinusoids": {"variants": "classic,jepa,mtp", "positions": "sinusoidal", "tie_embeddings": False},
@@ -35,8 +38,6 @@ def runs(dataset, tmp_path_factory):
 
     def get(name):
         if not (folder / name).exists():
-            if "variants" in SHAPES[name]:
-                pytest.importorskip("variants.classic")
             train(dataset, folder / name, n_head=4, block_size=96, max_iters=60, eval_interval=0, **SHAPES[name])
         return folder / name
 
@@ -46,8 +47,7 @@ def runs(dataset, tmp_path_factory):
 def assert_transformers_agrees(source, folder, texts):
     model, tokenizer = load_model(str(source))
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    loader = transformers.PreTrainedTokenizerFast if model.config.qkv_bias else transformers.AutoTokenizer
-    their_tokenizer = loader.from_pretrained(folder)
+    their_tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokens = torch.randint(tokenizer.vocab_size, (2, 96))
     torch.testing.assert_close(theirs(tokens).logits, model.logits(tokens), atol=1e-4, rtol=0)
     for text in texts:
@@ -66,8 +66,7 @@ def assert_transformers_agrees(source, folder, texts):
 @pytest.mark.parametrize("name", SHAPES)
 def test_hf(runs, tmp_path, name):
     process = run("export.py", ckpt=runs(name), format="hf", out=tmp_path)
-    assert ("leaving out jepa and mtp" in process.err) == (name == "sinusoids")
-    assert ("PreTrainedTokenizerFast" in process.err) == (name == "biases")
+    assert ("leaving out jepa" in process.err) == (name == "sinusoids")
     assert_transformers_agrees(runs(name), tmp_path, TEXTS)
 
 
@@ -91,11 +90,11 @@ def test_hf_with_other_tokenizers(corpus, char_dataset, tmp_path, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["tied", "grouped", "qk_norm", "llama3", "gpt2", "sinusoids"])
+@pytest.mark.parametrize("name", ["grouped", "qk_norm", "biases", "llama3", "gpt2", "sinusoids"])
 def test_gguf_in_llama_cpp(runs, tmp_path, name):
     model, tokenizer = tmp_path / "f32.gguf", load_model(str(runs(name)))[1]
     for dtype in ("f32", "f16", "q8_0"):
-        run("export.py", ckpt=runs(name), format="gguf", out=tmp_path / f"{dtype}.gguf", dtype=dtype)
+        run("export.py", ckpt=runs(name), format="gguf", out=tmp_path / f"{dtype}.gguf", dtype=dtype, ollama=False)
     for text in [text for text in TEXTS if text and "\u2581" not in text and "\0" not in text]:
         ids = llama_cpp("llama-tokenize", model, text, "--ids", "--no-parse-special")
         assert json.loads(ids) == [1, *tokenizer.encode(text)]
@@ -152,18 +151,21 @@ def test_llama2c_files_read_by_their_format(runs, tmp_path, name):
         assert not file.read() and longest == max(map(len, texts)) and texts[259:] == tokenizer.pieces[259:]
 
 
-def test_what_a_format_cannot_hold_is_refused(runs, tmp_path):
-    torch.save(
-        saved(runs("tied")) | {"settings": saved(runs("tied"))["settings"] | {"variants": "hrm"}}, tmp_path / "hrm.pt"
-    )
-    for source, target, word in [
-        (tmp_path / "hrm.pt", "hf", "hrm"),
+def test_what_a_format_cannot_hold_is_refused_with_a_way_out(runs, dataset, tmp_path):
+    train(dataset, tmp_path / "hrm", variants="hrm", max_iters=1)
+    train(dataset, tmp_path / "qwen2", qkv_bias=True, window=8, max_iters=1)
+    for source, target, *words in [
+        (tmp_path / "hrm", "hf", "hrm", "--with_code=True"),
+        (tmp_path / "qwen2", "hf", "other than Qwen's", "--with_code=True"),
         (runs("window"), "gguf", "sliding window"),
+        (runs("qk_norm"), "gguf", "Ollama", "--ollama=False"),
         (runs("both"), "llama2c", "sliding window; qk_norm; a rope_theta"),
         (runs("gpt2"), "llama2c", "classic"),
     ]:
-        Process("export.py", ckpt=source, format=target, out=tmp_path / "out").is_refused(word)
-    assert [path.name for path in tmp_path.iterdir()] == ["hrm.pt"]
+        Process("export.py", ckpt=source, format=target, out=tmp_path / "out" / "model").is_refused(*words)
+    assert not list((tmp_path / "out").iterdir())
+    run("export.py", ckpt=runs("qk_norm"), format="gguf", out=tmp_path / "out", ollama=False)
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["model.gguf"]
 
 
 EDITS = {
@@ -178,14 +180,7 @@ EDITS = {
 
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_to_the_model_is_refused(runs, tmp_path, edit):
-    fork, out = tmp_path / "fork", tmp_path / "out"
-    for room in ("parts", "variants"):
-        shutil.copytree(ROOT / room, fork / room)
-    for name in ("export.py", "configurator.py"):
-        shutil.copy(ROOT / name, fork)
-    source = (ROOT / "model.py").read_text()
-    assert EDITS[edit][0] in source
-    (fork / "model.py").write_text(source.replace(*EDITS[edit]))
+    fork, out = fork_with(tmp_path, [EDITS[edit]]), tmp_path / "out"
     # Without its probe, the checkpoint does not say which code trained it.
     checkpoint = {key: value for key, value in saved(runs("tied")).items() if key != "probe"}
     if edit == "a wider MLP":
@@ -199,8 +194,10 @@ def test_an_edit_to_the_model_is_refused(runs, tmp_path, edit):
         if edit == "nothing":
             process.succeeds()
         else:
-            process.is_refused("shape" if edit == "a wider MLP" else "does not compute what a llama model does")
-            assert not out.exists()
+            process.is_refused(
+                "shape" if edit == "a wider MLP" else "does not compute what a llama model does", "--with_code"
+            )
+            assert not list(out.iterdir())
 
 
 def test_a_run_trained_by_other_code_is_refused(runs, tmp_path):
@@ -208,7 +205,8 @@ def test_a_run_trained_by_other_code_is_refused(runs, tmp_path):
     model = load_model(str(runs("tied") / "latest.pt"))[0]
     model.head.register_forward_hook(lambda layer, inputs, logits: 2 * logits)
     torch.save(checkpoint | {"probe": model.probe()}, tmp_path / "fork.pt")
-    Process("export.py", ckpt=tmp_path / "fork.pt", out=tmp_path / "hf").is_refused("code that trained it")
+    Process("export.py", ckpt=tmp_path / "fork.pt", out=tmp_path / "hf").is_refused()
+    assert not (tmp_path / "hf").exists()
 
 
 def test_weights_that_overflow_f16_are_refused(runs, tmp_path):
@@ -220,72 +218,68 @@ def test_weights_that_overflow_f16_are_refused(runs, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["hf", "gguf", "llama2c"])
-def test_overwrite_replaces_an_export_and_nothing_else(runs, tmp_path, target):
-    def export(name, *flags):
-        return Process("export.py", *flags, ckpt=runs(name), format=target, out=tmp_path)
-
-    export("tied").succeeds()
+def test_only_overwrite_replaces_files_and_only_those_of_the_exports_names(runs, tmp_path, target):
+    (tmp_path / "notes.txt").write_text("mine")
+    written = run("export.py", ckpt=runs("tied"), format=target, out=tmp_path).out.splitlines()
     first = snapshot(tmp_path)
-    export("grouped").is_refused("--overwrite")
+    Process("export.py", ckpt=runs("grouped"), format=target, out=tmp_path).is_refused("--overwrite")
     assert snapshot(tmp_path) == first
-    export("grouped", "--overwrite").succeeds()
-    names = {"hf": ["config.json", "model.safetensors"], "gguf": ["model.gguf"]}
-    for name in names.get(target, ["model.bin", "model.tokenizer.bin"]):
-        ours = (tmp_path / name).read_bytes()
-        assert ours != first[name][0] or "tokenizer" in name
-        (tmp_path / name).write_text('{"mine": "and not an export"}')
-        before = snapshot(tmp_path)
-        export("tied", "--overwrite").is_refused(name, "not as export.py wrote it")
-        assert snapshot(tmp_path) == before
-        (tmp_path / name).write_bytes(ours)
-    if name := {"hf": "README.md", "gguf": "model.Modelfile"}.get(target):
-        edited = (tmp_path / name).read_text() + "# my own line\n"
-        (tmp_path / name).write_text(edited)
-        assert "keeping your" in export("tied", "--overwrite").succeeds().err
-        assert (tmp_path / name).read_text() == edited
+    run("export.py", "--overwrite", ckpt=runs("grouped"), format=target, out=tmp_path)
+    changed = {str(tmp_path / name) for name, file in snapshot(tmp_path).items() if file != first[name]}
+    assert changed == set(written) and len(changed) == len(first) - 1
 
 
-def test_other_programs_models_are_not_taken_for_exports(runs, tmp_path):
-    run("export.py", ckpt=runs("tied"), out=tmp_path / "ours")
-    transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours").save_pretrained(tmp_path / "hf")
-    transformers.AutoTokenizer.from_pretrained(tmp_path / "ours").save_pretrained(tmp_path / "hf")
-    writer = gguf.GGUFWriter(tmp_path / "gguf", "llama")
-    writer.add_name("theirs")
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
-    run("export.py", ckpt=runs("tied"), format="llama2c", out=tmp_path / "llama2c")
-    with_rope_tables = (tmp_path / "llama2c").read_bytes()[:-4] + struct.pack("<f", 1)
-    (tmp_path / "llama2c").write_bytes(with_rope_tables)
-    for target in ("hf", "gguf", "llama2c"):
-        process = Process("export.py", "--overwrite", ckpt=runs("tied"), format=target, out=tmp_path / target)
-        process.is_refused("not as export.py wrote it")
-    (tmp_path / "ours" / "chat_template.jinja").write_text("mine")
-    Process("export.py", "--overwrite", ckpt=runs("tied"), out=tmp_path / "ours").is_refused("chat_template.jinja")
+def test_overwrite_spares_runs_datasets_and_what_a_loader_would_read(runs, dataset, tmp_path):
+    mine, data = shutil.copytree(runs("tied"), tmp_path / "run"), shutil.copytree(dataset, tmp_path / "data")
+    for _ in range(2):
+        run("export.py", "--overwrite", ckpt=mine, format="llama2c", out=mine)
+    (tmp_path / "fineweb_val_000000.bin").write_bytes(b"ids")
+    before = snapshot(mine), snapshot(data)
+    for target, out in [
+        ("gguf", mine / "latest.pt"),
+        ("llama2c", mine / "metrics.jsonl"),
+        ("llama2c", data / "train_00000.bin"),
+        ("llama2c", tmp_path / "fineweb_val_000000.bin"),
+        ("hf", data),
+    ]:
+        Process("export.py", "--overwrite", ckpt=mine, format=target, out=out).is_refused("a run's or a dataset's")
+    assert (snapshot(mine), snapshot(data)) == before
+    (tmp_path / "chat_template.jinja").write_text("mine")
+    Process("export.py", "--overwrite", ckpt=mine, out=tmp_path).is_refused("chat_template.jinja")
 
 
-def test_an_export_of_version_0_1_is_replaced(runs, tmp_path):
-    run("export.py", ckpt=runs("tied"), out=tmp_path)
-    for newer in ("README.md", "wrenlm_files.json"):
-        (tmp_path / newer).unlink()
-    config = json.loads((tmp_path / "config.json").read_text())
-    del config["pad_token_id"]
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    run("export.py", "--overwrite", ckpt=runs("grouped"), out=tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["num_key_value_heads"] == 2
-
-
-def test_the_card_has_the_runs_facts_and_no_local_path(runs, dataset, tmp_path):
-    run("export.py", ckpt=runs("tied") / "latest.pt", out=tmp_path)
-    card, parameters = (tmp_path / "README.md").read_text(), load_model(str(runs("tied")))[0].parameters()
+def test_the_card_has_the_runs_facts_as_text_and_no_local_name(runs, tmp_path):
+    checkpoint, out = saved(runs("tied")), tmp_path / 'a|b"""\n# <c>'
+    local = {"dataset": {"data/acme_merger": 1, "hf:acme/notes": 1}, "init_from": "acme/base", "optimizer": "x|y\nz"}
+    torch.save(checkpoint | {"settings": checkpoint["settings"] | local}, tmp_path / "run.pt")
+    run("export.py", ckpt=tmp_path / "run.pt", out=out)
+    card, parameters = (out / "README.md").read_text(), load_model(str(runs("tied")))[0].parameters()
     facts = [f"{sum(map(torch.numel, parameters)):,}", f"{60 * 6 * 96:,} tokens", "60 of 60 steps"]
     assert all(fact in card for fact in [*facts, f"{column(runs('tied'), 'val_loss')[-1]:.4f}"]), card
-    assert str(dataset.parent) not in card
+    assert not any(b"acme" in file.read_bytes() for file in out.iterdir())
+    html = MarkdownIt().enable("table").render(card)
+    assert "<h1>a|b&quot;&quot;&quot; # &lt;c&gt;</h1>" in html and "<td>x|y z, " in html
 
 
-def test_a_qwen3_gguf_with_a_sentencepiece_vocabulary_gets_a_warning(runs, tmp_path):
-    assert "Ollama" in run("export.py", ckpt=runs("qk_norm"), format="gguf", out=tmp_path / "qwen3.gguf").err
-    assert "Ollama" not in run("export.py", ckpt=runs("tied"), format="gguf", out=tmp_path / "llama.gguf").err
+def test_the_card_names_a_hub_repo_only_if_it_was_downloaded_and_is_public(runs, tmp_path, monkeypatch):
+    asked = []
+
+    def repo_info(repo, token, **_):
+        asked.append(repo)
+        assert token is False
+        if "private" in repo:
+            raise OSError("401")
+        return SimpleNamespace(private=False)
+
+    monkeypatch.setattr("huggingface_hub.repo_info", repo_info)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", tmp_path)
+    for downloaded in ("models--open--base", "datasets--open--text", "datasets--acme--private"):
+        (tmp_path / downloaded).mkdir()
+    checkpoint, names = saved(runs("tied")), ["hf:open/text@main:en", "hf:acme/private", "hf:acme/folder", "acme/data"]
+    checkpoint["settings"] |= {"init_from": "open/base", "dataset": dict.fromkeys(names, 1)}
+    card = model_card("mine", checkpoint, *load_model(str(runs("tied"))), with_code=False)
+    assert yaml.safe_load(card.split("---")[1])["base_model"] == "open/base"
+    assert "open/text" in card and "acme" not in card and asked == ["open/base", "open/text", "acme/private"]
 
 
 def test_a_transformers_folder_is_fine_tuned_or_refused_by_name(runs, dataset, corpus, tmp_path):

@@ -16,6 +16,7 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from parts.checkpoint import load_model
 from parts.errors import UserError
+from parts.generation import Generator
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -109,21 +110,61 @@ def test_out_to_llama_cpp(family):
     assert [field.contents() for key, field in fields.items() if key.endswith("context_length")] == [512]
     text = "The wren's 12345 apples,\n\n  it'LL hide."
     ids = llama_cpp("llama-tokenize", family / "tuned.gguf", text, "--ids")
-    assert json.loads(ids) == tokenizer.encode(text).tolist()
+    assert json.loads(ids) == [tokenizer.boundary_id, *tokenizer.encode(text)]
 
-    # At the source's context, so that RoPE turns far.
+    prompt = " ".join(stories(3))[:250] + " A fox"  # beyond the tuned context, so that RoPE turns far
     run("export.py", ckpt=family / "run", out=family / "long")
-    prompt = " ".join(stories(3))[:250] + " A fox"
     ours = run("sample.py", ckpt=family / "long", start=prompt, temperature=0, max_new_tokens=30).out
-    theirs = llama_cpp_greedy(family / "tuned.gguf", "<|endoftext|>" + prompt, 30)
-    assert theirs.removeprefix("<|endoftext|>") + "\n" == ours
+    assert llama_cpp_greedy(family / "tuned.gguf", prompt, 30) + "\n" == ours
 
 
-def test_a_model_that_was_not_trained_here_gets_no_boundary_that_it_lacked(tmp_path):
-    save_model(tmp_path / "source", "qwen3")
-    run("export.py", ckpt=tmp_path / "source", out=tmp_path / "hf")
-    before, after = (transformers.AutoTokenizer.from_pretrained(tmp_path / name) for name in ("source", "hf"))
-    assert after("A fox").input_ids == before("A fox").input_ids
+@pytest.mark.parametrize("adds_boundary", [False, True])
+def test_an_outside_model_is_prompted_everywhere_as_its_tokenizer_does(tmp_path, adds_boundary):
+    save_model(source := tmp_path / "source", "qwen3")
+    options = {"bos_token": "<|endoftext|>", "add_bos_token": adds_boundary}
+    transformers.AutoTokenizer.from_pretrained(source, **options).save_pretrained(source)
+    expected = transformers.AutoTokenizer.from_pretrained(source)("A fox").input_ids
+    model, tokenizer = load_model(str(source))
+    assert (expected[0] == tokenizer.boundary_id) == adds_boundary == tokenizer.begins_with_boundary
+    run("export.py", ckpt=source, out=tmp_path / "hf")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")("A fox").input_ids == expected
+    assert load_model(str(tmp_path / "hf"))[1].begins_with_boundary == adds_boundary
+    run("export.py", ckpt=source, format="gguf", out=tmp_path / "model.gguf")
+    assert gguf.GGUFReader(tmp_path / "model.gguf").fields["tokenizer.ggml.add_bos_token"].contents() == adds_boundary
+    generator = Generator(model, tokenizer)
+    generator.ingest("A fox")
+    assert generator.state()["tokens"].tolist() == [expected]
+
+
+@torch.no_grad()
+def test_an_adapter_is_refused_and_the_advice_works(tmp_path):
+    import peft
+
+    save_model(base := tmp_path / "base", "llama")
+    settings = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    adapted = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), settings)
+    beside = shutil.copytree(base, tmp_path / "beside")
+    for folder in (tmp_path / "alone", beside):
+        adapted.save_pretrained(folder)
+        with pytest.raises(UserError, match="PEFT adapter.*merge_and_unload"):
+            load_model(str(folder))
+    merged = peft.AutoPeftModelForCausalLM.from_pretrained(beside).merge_and_unload()
+    merged.save_pretrained(tmp_path / "merged")
+    transformers.AutoTokenizer.from_pretrained(base).save_pretrained(tmp_path / "merged")
+    tokens = torch.randint(300, (1, 20))
+    ours = load_model(str(tmp_path / "merged"))[0].logits(tokens)
+    torch.testing.assert_close(ours, adapted(tokens).logits, atol=1e-4, rtol=0)
+
+
+def test_a_tokenizer_with_more_ids_than_the_embedding_is_refused(tmp_path):
+    model, tokenizer = save_model(tmp_path, "llama"), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    tokenizer.add_tokens([f"<new {index}>" for index in range(4)])
+    tokenizer.save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=f"has {len(tokenizer)} ids.*resize_token_embeddings"):
+        load_model(str(tmp_path))
+    model.resize_token_embeddings(len(tokenizer))
+    model.save_pretrained(tmp_path)
+    assert load_model(str(tmp_path))[0].config.vocab_size == len(tokenizer)
 
 
 @torch.no_grad()

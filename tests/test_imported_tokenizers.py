@@ -7,12 +7,12 @@ import tokenizers
 import transformers
 from helpers import AWKWARD, ROOT, saved, stories
 
-from parts.checkpoint import existing_tokenizer
+from parts.checkpoint import existing_tokenizer, load_model
 from parts.errors import UserError
 from parts.tokenizers.chat import TEMPLATE_TEXT, encode_conversation, encode_prompt, reply_end_ids, template_of
 from parts.tokenizers.importing import import_tokenizer
 from parts.tokenizers.lengthmax import train_lengthmax
-from parts.tokenizers.loading import load_tokenizer, tokenizers_match
+from parts.tokenizers.loading import load_tokenizer, tokenizer_to_store, tokenizers_match
 from parts.tokenizers.training import character_tokenizer, train_bpe
 
 SAMPLE = stories(200)
@@ -158,15 +158,51 @@ def test_a_template_that_cannot_serve_is_explained(tmp_path):
             encode_conversation(tokenizer, CONVERSATION)
 
 
-def test_a_tokenizer_without_config_json_keeps_its_boundary_or_says_that_it_has_none(tmp_path, capsys):
+def test_a_tokenizer_without_config_json_keeps_its_boundary_or_is_refused(tmp_path):
     byte_level(tmp_path, CHATML_TOKENS, bos_token="<|endoftext|>", eos_token="<|im_end|>")
     for path in (tmp_path, tmp_path / "tokenizer.json"):
         tokenizer = existing_tokenizer(str(path))
         assert spelt(tokenizer, [tokenizer.boundary_id, *tokenizer.end_ids]) == "<|endoftext|><|im_end|>"
-    assert not capsys.readouterr().err
     (tmp_path / "tokenizer_config.json").unlink()
-    assert import_tokenizer(str(tmp_path)).boundary_id is None
-    assert "nothing will stand between documents" in capsys.readouterr().err
+    assert import_tokenizer(str(tmp_path)).boundary_id == tokenizer.boundary_id
+    with pytest.raises(UserError, match="eos_token"):
+        import_tokenizer(str(byte_level(tmp_path / "unusual", ["[STOP]"])))
+
+
+def test_a_name_that_may_be_local_never_reaches_the_hub(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda repo, **_: asked.append(repo) or tmp_path / "hub")
+    monkeypatch.chdir(tmp_path)
+    byte_level(tmp_path / "hub", CHATML_TOKENS)
+    (tmp_path / "runs" / "secret").mkdir(parents=True)
+    local = ["secret", "hf:secret", "out/secret", "data/secret", "runs/secert", "rusn/secret", "./secret", "../secret"]
+    for name in [*local, "~/secret", "/secret", "a/b/secret", "acme/secret.pt", "acme/secret/"]:
+        for open_by_name in (load_model, existing_tokenizer):
+            with pytest.raises(UserError, match="there is no"):
+                open_by_name(name)
+    assert not asked
+    for name in ("gpt2-xl", "owner/secret", "hf:runs/model"):
+        import_tokenizer(name)
+    assert asked == ["openai-community/gpt2-xl", "owner/secret", "runs/model"]
+
+
+def test_what_a_checkpoint_stores_follows_from_the_data_and_the_base(tmp_path):
+    def stored(*arguments):
+        tokenizer = load_tokenizer(**tokenizer_to_store(*arguments).state())
+        return tokenizer.chat_template, tokenizer.begins_with_boundary
+
+    ours = train_bpe(SAMPLE, 300)
+    assistant = tokenizer_to_store(ours, None, True)
+    assert stored(ours, None, False) == stored(assistant, None, False) == (None, True)
+    assert stored(ours, assistant, False) == stored(ours, None, True) == (template_of(ours), True)
+
+    theirs = import_tokenizer(str(byte_level(tmp_path, CHATML_TOKENS, eos_token="<|endoftext|>", chat_template=CHATML)))
+    assert stored(theirs, theirs, True) == (CHATML, False) and stored(theirs, theirs, False) == (CHATML, True)
+    bare = json.loads(theirs.blob) | {"imported": {}}
+    one_long_text = load_tokenizer("huggingface", json.dumps(bare | {"boundary_id": None}).encode())
+    assert stored(one_long_text, theirs, False) == (CHATML, False)
+    with pytest.raises(UserError, match="not in the model's chat template"):
+        stored(load_tokenizer("huggingface", json.dumps(bare).encode()), theirs, True)
 
 
 def test_base_and_instruct_are_told_apart_and_each_matches_what_format_1_stored(tmp_path):

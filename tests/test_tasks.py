@@ -49,11 +49,14 @@ def task_dir(tmp_path_factory):
     return folder
 
 
-def test_scores_equal_lm_evals_own_on_the_export(trained, task_dir, tmp_path, capfd):
+@pytest.mark.parametrize("num_fewshot", [None, 2])
+def test_scores_equal_lm_evals_own_on_the_export(trained, task_dir, tmp_path, capfd, num_fewshot):
     import lm_eval
     from lm_eval.tasks import TaskManager
 
-    ours = score_tasks(*load_model(str(trained)), list(TASKS), str(task_dir), limit=13, batch_size=4)
+    ours = score_tasks(
+        *load_model(str(trained)), list(TASKS), str(task_dir), limit=13, batch_size=4, num_fewshot=num_fewshot
+    )
     printed = capfd.readouterr()
     assert printed.out == "" and "lose their start" in printed.err
     run("export.py", ckpt=trained, out=tmp_path)
@@ -63,6 +66,7 @@ def test_scores_equal_lm_evals_own_on_the_export(trained, task_dir, tmp_path, ca
         list(TASKS),
         device="cpu",
         limit=13,
+        num_fewshot=num_fewshot,
         bootstrap_iters=0,
         task_manager=TaskManager(include_path=task_dir, include_defaults=False),
     )["results"]

@@ -40,11 +40,17 @@ def characters(tmp_path):
     return existing_tokenizer(str(tmp_path / "vocab.json"))
 
 
-@pytest.mark.parametrize("dtype", ["<u2", "<i4", "<i8"])
-def test_ids_of_any_width(tmp_path, dtype):
-    write_bare(tmp_path, dtype=dtype)
+def test_ids_have_16_bits_unless_the_vocabulary_needs_32(tmp_path):
     (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"stoi": TABLE}))
+    write_bare(tmp_path)
     assert text_of(tmp_path) == [TEXT[:-200], TEXT[-200:]]
+    for dtype in ("<i4", "<i8"):
+        write_bare(tmp_path, dtype=dtype)
+        with pytest.raises(UserError, match="wider than the 16 bits.*uint16"):
+            text_of(tmp_path)
+    (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": 70_000}))
+    write_bare(tmp_path, [*IDS, 69_999], "<u4")
+    assert text_of(tmp_path)[1].split() == list(map(str, [*IDS[-199:], 69_999]))
 
 
 def test_a_vocabulary_size_alone_gives_numbers_until_a_tokenizer_is_named(tmp_path, characters, capsys):
@@ -81,13 +87,22 @@ def test_a_llama2c_folder_takes_the_tokenizer_beside_it(tmp_path, dataset):
     assert text_of(folder) == ["".join(stories(9, 1) + stories(9, 2)), "".join(stories(9, 0))]
 
 
-@pytest.mark.slow
-def test_taking_ids_for_gpt2s_is_announced_with_the_text_that_gives(tmp_path, characters, capsys):
+def test_ids_beside_another_vocabulary_are_not_taken_for_gpt2s(tmp_path, characters):
     write_bare(tmp_path)
-    garbled, said = text_of(tmp_path)[0], capsys.readouterr().err
-    assert (
-        "taken for GPT-2's" in said and repr(garbled[:4])[1:-1] in said and f"--tokenizer={tmp_path}/vocab.json" in said
-    )
+    with pytest.raises(UserError, match=f"--tokenizer={tmp_path}/vocab.json"):
+        text_of(tmp_path)
+
+
+@pytest.mark.slow
+def test_bare_ids_are_gpt2s_only_if_it_would_have_written_them(tmp_path, dataset):
+    gpt2 = existing_tokenizer("gpt2")
+    write_bare(tmp_path, [index for text in stories(40) for index in [*gpt2.encode(text), gpt2.boundary_id]])
+    assert "".join(text_of(tmp_path)) == TEXT
+    others = [existing_tokenizer(name).encode(TEXT) for name in (str(dataset), "HuggingFaceTB/SmolLM2-135M")]
+    for ids in [IDS, list(TEXT.encode()), *others]:
+        write_bare(tmp_path, ids)
+        with pytest.raises(UserError, match="not GPT-2's.*--tokenizer"):
+            text_of(tmp_path)
 
 
 def test_train_py_takes_the_tokenizer_and_resumes_without_its_file(tmp_path, characters):

@@ -5,26 +5,27 @@ import json
 import pickle
 import re
 import shlex
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
 
-from parts.data.shards import Shard, Source, Tokens
+from parts.data.shards import Shard, Source, Tokens, token_type
 from parts.errors import UserError, note
-from parts.text.documents import excerpt
 from parts.text.files import refuse_lfs_pointer
 from parts.tokenizers.base import Tokenizer
-from parts.tokenizers.characters import Characters
+from parts.tokenizers.importing import import_tokenizer
 from parts.tokenizers.loading import load_tokenizer
 
-_GPT2, _GPT2_BOUNDARY = "openai-community/gpt2", 50256
-_GPT2_SIZES = (50257, 50304)  # as it is, and as nanoGPT pads it
+_GPT2_BOUNDARY = 50256
+GPT2_SIZES = (50257, 50304)  # as it is, and as nanoGPT pads it
 _SAMPLE_TOKENS = 2**23
 # llm.c's header is 256 int32: a magic number, a version and the count of tokens. The second is for Llama 3's ids.
 _HEADER_BYTES = 1024
 _MAGIC_TYPES = {20240520: "<u2", 20240801: "<u4"}
 _LLAMA2C_SHARD = re.compile(r"data\d+\.bin")
+_VOCABULARIES = ("*tokenizer*.json", "*.model", "*vocab*", "*.tiktoken", "*merges*", "*.pkl")
 
 
 class _PlainDataOnly(pickle.Unpickler):
@@ -34,15 +35,22 @@ class _PlainDataOnly(pickle.Unpickler):
 
 def open_token_folder(name: str, folder: Path, given: Tokenizer | None) -> tuple[Tokenizer, list[Source]]:
     paths = _find_splits(folder)
-    bare_type = _guess_type(paths["train"][0])
+    tokenizer = given or _tokenizer_beside(folder)
+    bare_type = token_type(tokenizer.vocab_size if tokenizer else GPT2_SIZES[0])
     shards = {split: [_open_shard(path, bare_type) for path in paths[split]] for split in paths}
     samples = {split: _sample(shards[split]) for split in shards}
-    tokenizer = given or _tokenizer_beside(folder) or _assume_gpt2(folder, samples["train"])
+    first_ids = shards["train"][0].map()[:4096]
+    if len(first_ids) >= 16 and not first_ids[1::2].any():
+        raise UserError(
+            f"every second id in {folder} is 0, so they are wider than the {8 * bare_type.itemsize} bits that are read "
+            f"for this vocabulary. Write them again with ids.astype('{bare_type.name}').tofile(PATH)."
+        )
+    tokenizer = tokenizer or _gpt2_if_it_fits(folder, samples["train"])
     highest = max(sample.max() for sample in samples.values())
     if highest >= tokenizer.vocab_size:
         raise UserError(
             f"{folder} holds id {highest}, outside the vocabulary of {tokenizer.vocab_size}. Its files are damaged, "
-            "or are not of 16-, 32- or 64-bit ids, or another --tokenizer made them."
+            f"or are not of {8 * bare_type.itemsize}-bit ids, or another --tokenizer made them."
         )
     piece_sizes = np.array([len(piece) for piece in tokenizer.pieces])
     splits, digest = {}, hashlib.sha256()
@@ -70,17 +78,6 @@ def _find_splits(folder: Path) -> dict[str, list[Path]]:
     if others := sorted(set(files) - {*splits["train"], *splits["val"]}):
         note(f"skipped, as neither train nor val: {', '.join(path.name for path in others)}")
     return splits
-
-
-def _guess_type(path: Path) -> np.dtype:
-    """Read in 16 bits, wider ids show as an id and then upper halves that are zero, or nearly so."""
-    halves = np.fromfile(path, "<u2", 2**16)
-    if len(halves) < 16:
-        return np.dtype("<u2")
-    lower, upper = halves[0::2], halves[1::2]
-    if upper.max() == 0 or (upper.max() < 16 and lower.max() >= 4096):
-        return np.dtype("<u4" if lower[1::2].any() else "<u8")
-    return np.dtype("<u2")
 
 
 def _open_shard(path: Path, bare_type: np.dtype) -> Shard:
@@ -115,7 +112,7 @@ def _tokenizer_beside(folder: Path) -> Tokenizer | None:
         return None
     tokenizer = read_meta_pickle(folder / "meta.pkl")
     if tokenizer.kind == "numbers":
-        if tokenizer.vocab_size in _GPT2_SIZES:
+        if tokenizer.vocab_size in GPT2_SIZES:
             return None
         note(f"{folder} has no text for its ids: name their --tokenizer to get samples and bits per byte")
     return tokenizer
@@ -128,7 +125,7 @@ def read_meta_pickle(path: Path) -> Tokenizer:
             meta = _PlainDataOnly(file).load()
         if "itos" in meta or "stoi" in meta:
             table = meta.get("itos") or {index: character for character, index in meta["stoi"].items()}
-            return Characters(json.dumps([table[index] for index in range(len(table))]).encode())
+            return load_tokenizer("char", json.dumps([table[index] for index in range(len(table))]).encode())
         return load_tokenizer("numbers", b"%d" % meta["vocab_size"])
     except Exception as error:
         raise UserError(
@@ -137,25 +134,36 @@ def read_meta_pickle(path: Path) -> Tokenizer:
         ) from None
 
 
-def _assume_gpt2(folder: Path, sample: np.ndarray) -> Tokenizer:
-    from parts.tokenizers.importing import import_tokenizer
-
-    way_out = "name the one that made them with --tokenizer"
-    for path in (folder / "tokenizer.json", folder / "tokenizer.model", folder / "vocab.json"):
-        if path.is_file():
-            way_out += f", perhaps --tokenizer={shlex.quote(str(path))}"
-            break
+def _gpt2_if_it_fits(folder: Path, sample: np.ndarray) -> Tokenizer:
+    """nanoGPT's convention for ids that come without a tokenizer."""
+    way_out = "Name the one that made them with --tokenizer"
+    others = [path for pattern in _VOCABULARIES for path in sorted(folder.glob(pattern)) if path.name != "meta.pkl"]
+    if others:
+        raise UserError(
+            f"{folder} holds a vocabulary, so its ids are not taken for GPT-2's. "
+            f"{way_out}, perhaps {shlex.quote(f'--tokenizer={others[0]}')} or --tokenizer=gpt2"
+        )
+    not_gpt2s = UserError(f"{folder} names no tokenizer, and its ids (up to {sample.max()}) are not GPT-2's. {way_out}")
     if sample.max() > _GPT2_BOUNDARY or (folder / "data00.bin").exists():
-        raise UserError(f"{folder} names no tokenizer, and its ids (up to {sample.max()}) are not GPT-2's: {way_out}")
+        raise not_gpt2s
     try:
-        tokenizer = import_tokenizer(_GPT2)
+        tokenizer = import_tokenizer("gpt2")
     except UserError as error:
-        raise UserError(f"{folder} names no tokenizer, so GPT-2's is assumed, but {error} Or {way_out}") from None
-    note(
-        f"{folder} names no tokenizer, so its ids (up to {sample.max()}) are taken for GPT-2's. They then read "
-        f"{excerpt(tokenizer.decode(sample[:60].tolist()))}. If that is not your text, {way_out}"
-    )
+        raise UserError(f"{folder} names no tokenizer, so GPT-2's is tried, but {error} {way_out}") from None
+    if _share_that_encodes_back(tokenizer, sample[:8192].tolist()) < 0.98:  # others' ids give up to 0.92
+        raise not_gpt2s
+    note(f"{folder}: using GPT-2's tokenizer, which gives these ids for their text")
     if _GPT2_BOUNDARY in sample:
         return tokenizer
     one_long_text = json.loads(tokenizer.blob) | {"boundary_id": None}
     return load_tokenizer(tokenizer.kind, json.dumps(one_long_text).encode())
+
+
+def _share_that_encodes_back(tokenizer: Tokenizer, ids: list[int]) -> float:
+    """Of the pairs of neighbours. Another tokenizer's ids spell a text that this one would cut in other places."""
+    again: list[int] = []
+    for is_boundary, group in groupby(ids, lambda index: index == tokenizer.boundary_id):
+        run = list(group)
+        again += run if is_boundary else tokenizer.encode(tokenizer.decode(run)).tolist()
+    pairs = set(pairwise(again))
+    return sum(pair in pairs for pair in pairwise(ids)) / max(1, len(ids) - 1)

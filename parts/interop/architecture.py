@@ -12,7 +12,7 @@ class Architecture:
 
     is_gpt2: bool
     vocab_size: int
-    block_size: int
+    max_context: int
     n_layer: int
     n_head: int
     n_kv_head: int
@@ -35,7 +35,7 @@ class Architecture:
 
     def settings(self) -> Values:
         """As a checkpoint holds them."""
-        settings = asdict(self)
+        settings = asdict(self) | {"block_size": self.max_context}
         if settings.pop("is_gpt2"):
             return settings | {"variants": "classic", "positions": "learned"}
         del settings["exact_gelu"]

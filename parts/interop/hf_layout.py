@@ -59,7 +59,7 @@ def expected_shape(name: str, architecture: Architecture) -> tuple[int, ...]:
     shapes = {
         "embedding": (architecture.vocab_size, width),
         "head": (architecture.vocab_size, width),
-        "before_blocks.positions": (architecture.block_size, width),
+        "before_blocks.positions": (architecture.max_context, width),
         "attention.qkv": ((architecture.n_head + 2 * architecture.n_kv_head) * head_dim, width),
         "attention.q_norm": (head_dim,),
         "attention.k_norm": (head_dim,),

@@ -8,7 +8,7 @@ import torch
 
 from configurator import Values
 from parts.data.datasets import find_dataset
-from parts.data.foreign import read_meta_pickle
+from parts.data.foreign import GPT2_SIZES, read_meta_pickle
 from parts.errors import UserError, note
 from parts.files import Checkpoint
 from parts.interop.architecture import Architecture
@@ -73,7 +73,7 @@ def _from_nanogpt(weights: Weights, args: Values) -> tuple[Architecture, Weights
     architecture = Architecture(
         is_gpt2=True,
         vocab_size=len(weights["transformer.wte.weight"]),
-        block_size=len(weights["transformer.wpe.weight"]),
+        max_context=len(weights["transformer.wpe.weight"]),
         n_layer=args["n_layer"],
         n_head=args["n_head"],
         n_kv_head=args["n_head"],
@@ -95,7 +95,7 @@ def _from_llama2c(weights: Weights, args: Values) -> tuple[Architecture, Weights
     architecture = Architecture(
         is_gpt2=False,
         vocab_size=len(weights["tok_embeddings.weight"]),
-        block_size=args["max_seq_len"],
+        max_context=args["max_seq_len"],
         n_layer=args["n_layers"],
         n_head=args["n_heads"],
         n_kv_head=args.get("n_kv_heads") or args["n_heads"],
@@ -112,9 +112,9 @@ def _from_llama2c(weights: Weights, args: Values) -> tuple[Architecture, Weights
 
 
 def _nanogpt_tokenizer(file: Path, roots: list[Path], dataset: str, vocab_size: int) -> Tokenizer:
-    if vocab_size in (50257, 50304):  # as it is, and as nanoGPT pads it
+    if vocab_size in GPT2_SIZES:
         note("using GPT-2's tokenizer, as nanoGPT does for a vocabulary of this size")
-        return import_tokenizer("openai-community/gpt2")
+        return import_tokenizer("gpt2")
     for path in [file.with_name("meta.pkl"), *(root / "data" / dataset / "meta.pkl" for root in roots)]:
         tokenizer = read_meta_pickle(path) if path.is_file() else None
         if tokenizer and tokenizer.vocab_size == vocab_size:

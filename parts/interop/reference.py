@@ -1,17 +1,25 @@
-"""What other programs compute from an export: Llama's and GPT-2's forward passes, written out step by step.
+"""What other programs compute from an export, and the proof that this is what the model computes.
 
-This is the second opinion by which export.py checks model.py. It must share no code with it, and must not follow
-your edits. Shapes: T positions, C = n_embd, H heads, D = head_dim.
+`Reference` is Llama's and GPT-2's forward passes, written out step by step: the second opinion by which export.py
+checks model.py. It must share no code with it, and must not follow your edits.
+Shapes: T positions, C = n_embd, H heads, D = head_dim.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from model import Transformer
+from parts.errors import UserError
 from parts.interop.architecture import Architecture
 from parts.interop.hf_layout import Weights
+
+# The largest difference that rounding explains, as a share of the largest logit.
+_TOLERANCE = {"f32": 3e-4, "f16": 0.05, "q8_0": 0.5}
 
 
 @dataclass
@@ -116,3 +124,67 @@ def rope_divisors(architecture: Architecture) -> Tensor:  # (D / 2,)
             share = (cycles - low) / (high - low)
             divisors.append(1 / (share + (1 - share) / factor))
     return torch.tensor(divisors)
+
+
+class Proof:
+    """Holds what the model answers to some random tokens, as it was trained."""
+
+    @torch.no_grad()
+    def __init__(self, model: Transformer, context: int) -> None:
+        # A long text shows more, so take as many tokens as cost about a second.
+        affordable = 3 * 10**10 // sum(weight.numel() for weight in model.parameters())
+        length = min(context, max(128, min(affordable, 1024)))
+        self.random = torch.Generator().manual_seed(0)
+        self.tokens = torch.randint(model.config.vocab_size, (length,), generator=self.random)
+        self.expected = model.logits(self.tokens[None])[0]
+        if not self.expected.isfinite().all():
+            raise UserError("the model's logits are not finite. Export an earlier checkpoint.")
+
+    @torch.no_grad()
+    def check_code(self, model: Transformer, reference: Reference) -> None:
+        """That model.py computes the target architecture. `reference` holds views of the model's weights."""
+        _check_same_function(self.expected, reference.logits(self.tokens), reference, "its weights")
+        with _large_activations(model, self.random):
+            ours, theirs = model.logits(self.tokens[None])[0], reference.logits(self.tokens)
+        _check_same_function(ours, theirs, reference, "weights that make activations and logits large")
+
+    def check_logits(self, logits: Tensor, dtype: str) -> float:
+        """That the written files give this model's logits, but for rounding. Returns the largest difference."""
+        difference = float((logits - self.expected).abs().max())
+        if not _agree(self.expected, logits, dtype):
+            way_out = "That is a fault in the exporter." if dtype == "f32" else "Use --dtype=f32."
+            raise UserError(f"written as {dtype}, the model's logits are off by up to {difference:.3g}. {way_out}")
+        return difference
+
+
+def _agree(ours: Tensor, theirs: Tensor, dtype: str) -> bool:
+    return bool((ours - theirs).abs().max() <= _TOLERANCE[dtype] * ours.abs().max())  # never, with a NaN
+
+
+def _check_same_function(ours: Tensor, theirs: Tensor, reference: Reference, weights: str) -> None:
+    if not _agree(ours, theirs, "f32"):
+        raise UserError(
+            f"this model does not compute what a {reference.architecture.family} model does: with {weights}, the "
+            f"logits differ by up to {(ours - theirs).abs().max():.3g}. This format cannot hold an edit to model.py, "
+            "so nothing was written. --format=hf --with_code=True can."
+        )
+
+
+@contextmanager
+def _large_activations(model: Transformer, random: torch.Generator) -> Iterator[None]:
+    """A soft cap or a clamp does next to nothing to small values, so for a moment make them large.
+
+    Only the last block changes: through a stack of such blocks, rounding errors would grow too.
+    """
+    block, norm = list(model.blocks[-1].parameters()), list(model.norm.parameters())
+    originals = [weight.clone() for weight in block + norm]
+    for weight in block:  # attention scores come out in the tens
+        spread = 3.0 if weight.dim() == 1 else weight.size(1) ** -0.5
+        weight.normal_(std=spread, generator=random)
+    for weight in norm:  # and logits in the hundreds
+        weight.normal_(std=100 / float(model.head.weight.norm(dim=1).mean()), generator=random)
+    try:
+        yield
+    finally:
+        for weight, original in zip(block + norm, originals, strict=True):
+            weight.copy_(original)

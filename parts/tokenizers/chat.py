@@ -15,7 +15,6 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from parts.errors import UserError
-from parts.tokenizers import special
 from parts.tokenizers.base import Tokenizer
 
 TEMPLATE_TEXT = "system\nuser\nassistant\n"  # all that our template adds, which a character tokenizer must know
@@ -29,7 +28,7 @@ class Message(TypedDict):
 
 def template_of(tokenizer: Tokenizer) -> str:
     """In jinja, as transformers and llama.cpp take it."""
-    if template := tokenizer.chat_template or simple_template(tokenizer):
+    if template := tokenizer.chat_template or tokenizer.imported.get("chat_template") or simple_template(tokenizer):
         return template
     raise UserError(
         "this tokenizer has no special token with which to end a turn, so it cannot hold a conversation. "
@@ -73,7 +72,7 @@ def encode_conversation(tokenizer: Tokenizer, messages: Sequence[Message]) -> tu
     ids: list[int] = []
     scored: list[bool] = []
     offset, in_reply = 0, False
-    for index, part in enumerate(special.split(tokenizer, text)):
+    for index, part in enumerate(tokenizer.split_at_special_tokens(text)):
         if index % 2:
             ids.append(tokenizer.special_ids[part])
             scored.append(in_reply)
@@ -84,7 +83,7 @@ def encode_conversation(tokenizer: Tokenizer, messages: Sequence[Message]) -> tu
             scored += [False] * len(before) + [True] * len(reply)
             in_reply = True
         else:
-            stretch = special.encode_between(tokenizer, part, True, after_special=index > 0)
+            stretch = tokenizer.encode_stretch(part, True, after_special=index > 0)
             ids += stretch
             scored += [in_reply] * len(stretch)
         offset += len(part)
@@ -97,7 +96,7 @@ def encode_conversation(tokenizer: Tokenizer, messages: Sequence[Message]) -> tu
 def reply_end_ids(tokenizer: Tokenizer) -> list[int]:
     """The ids at which a reply is over. The first is the one that the template puts after it."""
     exchange = [Message(role="user", content="?"), Message(role="assistant", content=_PLACEHOLDER)]
-    after_reply = special.split(tokenizer, render(tokenizer, exchange).partition(_PLACEHOLDER)[2])
+    after_reply = tokenizer.split_at_special_tokens(render(tokenizer, exchange).partition(_PLACEHOLDER)[2])
     if len(after_reply) == 1:
         raise UserError("this model's chat template ends a reply with no special token. Choose another model.")
     ends = [tokenizer.special_ids[after_reply[1]], *tokenizer.end_ids, tokenizer.boundary_id]
@@ -110,7 +109,7 @@ def _names(tokenizer: Tokenizer) -> dict[int | None, str]:
 
 def _escaped(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[Message]:
     """Only the template writes special tokens. Their names inside a message stay text."""
-    return [Message(role=m["role"], content=special.escape(tokenizer, m["content"])) for m in messages]
+    return [Message(role=m["role"], content=tokenizer.escape(m["content"])) for m in messages]
 
 
 def _reply_start(tokenizer: Tokenizer, messages: Sequence[Message], index: int, text: str) -> int:
@@ -129,10 +128,10 @@ def _reply_start(tokenizer: Tokenizer, messages: Sequence[Message], index: int, 
 
 def _encode_in_two(tokenizer: Tokenizer, text: str, cut: int, after_special: bool) -> tuple[list[int], list[int]]:
     """The ids before `cut` and from there on. A token that lies across it goes with the second."""
-    before = special.encode_between(tokenizer, text[:cut], True, after_special)
+    before = tokenizer.encode_stretch(text[:cut], True, after_special)
     if tokenizer.kind == "lengthmax":  # its tokens would often lie across, and no prompt ends within a token
-        return before, special.encode_between(tokenizer, text[cut:], False, False)
-    whole = special.encode_between(tokenizer, text, True, after_special)
+        return before, tokenizer.encode_stretch(text[cut:], False, False)
+    whole = tokenizer.encode_stretch(text, True, after_special)
     while whole[: len(before)] != before:
         before.pop()
     return before, whole[len(before) :]
@@ -149,7 +148,7 @@ def render(tokenizer: Tokenizer, messages: Sequence[Message], ask_for_reply: boo
         )
     except Exception as error:  # a template is somebody's program, and can fail in any way
         raise UserError(f"the model's chat template fails on this conversation: {error}") from None
-    return special.swallow_spaces(tokenizer, text)
+    return tokenizer.swallow_spaces(text)
 
 
 class _GenerationTag(Extension):

@@ -2,26 +2,44 @@
 
 import json
 import re
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from parts.errors import UserError, import_extra, note
-from parts.tokenizers.base import Imported, Tokenizer
+from parts.errors import UserError, import_extra
+from parts.tokenizers.base import Imported, Tokenizer, Usage
+from parts.tokenizers.chat import simple_template
 from parts.tokenizers.loading import FILE_NAMES, load_tokenizer
-from parts.tokenizers.sentencepiece import IMPORTED_MARK
+from parts.tokenizers.sentencepiece import SentencePiece
 
 Json = dict[str, Any]  # a file of somebody else's, which may hold anything
 _FILES = ["config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"]
 _FILES += ["tokenizer.json", "tokenizer.model", "chat_template.jinja", "wrenlm_tokenizer.json"]
+_USUAL_BOUNDARIES = ("<s>", "<bos>", "<|begin_of_text|>", "<|endoftext|>", "</s>", "<eos>", "<|im_end|>")
 
 
-def model_folder(name: str, patterns: list[str]) -> Path:
-    """`name` if it is a folder, and otherwise a download of these files of the Hub's model."""
+def hub_repo(name: str) -> str | None:
+    """The repo on the Hub that `name` means. None if it may be a path, mistyped or not: that stays on this machine."""
+    repo = name.removeprefix("hf:")
+    if re.fullmatch(r"gpt2(-medium|-large|-xl)?", repo):  # nanoGPT's names
+        return f"openai-community/{repo}"
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo):
+        return None
+    owner, _, last = repo.partition("/")
+    is_path = owner in ("out", "data") or Path(owner).exists() or last.endswith((".pt", ".json", ".model"))
+    is_misspelt_path = get_close_matches(owner, [path.parent.name for path in Path().glob(f"*/{last}")])
+    return repo if name.startswith("hf:") or not (is_path or is_misspelt_path) else None
+
+
+def model_folder(name: str, patterns: list[str], wanted: str = "checkpoint") -> Path:
+    """`name` if it is a folder, and otherwise a download of these files of the Hub's model. Nothing else fetches."""
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser()
+    if not (repo := hub_repo(name)):
+        raise UserError(f"there is no {wanted} at {name}. Check the path, or name a Hub model as hf:OWNER/NAME.")
     hub = import_extra("huggingface_hub", "downloading a model")
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=patterns))
+        return Path(hub.snapshot_download(repo, allow_patterns=patterns))
     except Exception as error:
         reason = f"{type(error).__name__}: {str(error).strip().splitlines()[0][:200]}"
         raise UserError(
@@ -41,34 +59,41 @@ def read_json(path: Path) -> Json:
 
 
 def import_tokenizer(name: str) -> Tokenizer:
-    folder = model_folder(name, _FILES)
-    if own := read_json(folder / "wrenlm_tokenizer.json"):  # left by export.py
-        return load_tokenizer(own["kind"], own["blob"].encode())
+    """With the usage of the model in that folder: its chat template, and the boundary if its tokenizer adds that."""
+    folder = model_folder(name, _FILES, "tokenizer")
     definition = read_json(folder / "tokenizer.json")
     settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     template = _read_template(folder, settings)
+    if own := read_json(folder / "wrenlm_tokenizer.json"):  # left by export.py
+        tokenizer = load_tokenizer(own["kind"], own["blob"].encode())
+    else:
+        tokenizer = _read_tokenizer(folder, definition, settings, template)
+    if definition:
+        added = re.findall(r'"ids": \[(\d+)\]', json.dumps(definition.get("post_processor")))
+        adds_boundary = str(tokenizer.boundary_id) in added
+    else:
+        adds_boundary = tokenizer.boundary_id is not None and settings.get("add_bos_token", True)
+    usage = Usage(chat_template=template, tuned_to_chat=False, begins_with_boundary=adds_boundary)
+    return load_tokenizer(tokenizer.kind, tokenizer.blob, usage)
 
+
+def _read_tokenizer(folder: Path, definition: Json, settings: Json, template: str | None) -> Tokenizer:
     bare = _read_vocabulary(folder, definition, template)
     imported = _read_special_ids(folder, settings, bare)
-    imported["prefix_rule"] = _prefix_rule(settings, definition)
-    boundary = bare.boundary_id if bare.kind == "sentencepiece" else _read_boundary(folder, settings, bare)
+    boundary = bare.boundary_id if isinstance(bare, SentencePiece) else _read_boundary(folder, settings, bare)
     if template and boundary is not None and boundary == bare.special_ids.get("<|im_start|>"):
         imported["start_id"] = boundary  # called bos, but it opens a turn and not a document
         boundary = bare.special_ids.get("<|endoftext|>", next(iter(imported["end_ids"]), None))
-    if boundary is None:
-        note(
-            f"warning: {name} names no bos or eos token, so nothing will stand between documents. "
-            'To choose one, put {"eos_token": "ITS NAME"} in tokenizer_config.json.'
-        )
+    # Without a template of its own, a sentencepiece model is free to chat by the rule that every format has.
+    imported["prefix_rule"] = (
+        "each" if isinstance(bare, SentencePiece) and not template else _prefix_rule(settings, definition)
+    )
 
     bare.boundary_id, bare.end_ids = boundary, imported["end_ids"]
-    if template:
-        from parts.tokenizers.chat import simple_template
-
-        if template != simple_template(bare):  # which would be ours, back from export.py
-            imported["chat_template"] = template
-    if bare.kind == "sentencepiece":
-        return load_tokenizer("sentencepiece", bare.blob + _protobuf_field(imported))
+    if template and template != simple_template(bare):  # which would be ours, back from export.py
+        imported["chat_template"] = template
+    if isinstance(bare, SentencePiece):
+        return load_tokenizer("sentencepiece", bare.blob_with(imported))
     wrapped = {"definition": definition, "boundary_id": boundary, "end_id": bare.end_id, "imported": imported}
     return load_tokenizer("huggingface", json.dumps(wrapped).encode())
 
@@ -108,6 +133,14 @@ def _read_boundary(folder: Path, settings: Json, tokenizer: Tokenizer) -> int | 
     for file in (read_json(folder / "config.json"), settings):
         if ids := _ids_of("bos", file, tokenizer) + _ids_of("eos", file, tokenizer):
             return ids[0]
+    for name in _USUAL_BOUNDARIES:
+        if name in tokenizer.special_ids:
+            return tokenizer.special_ids[name]
+    if tokenizer.special_ids:
+        raise UserError(
+            f"{folder} does not say which of its special tokens stands between documents. "
+            'Put {"eos_token": "ITS NAME"} in its tokenizer_config.json.'
+        )
     return None
 
 
@@ -125,20 +158,10 @@ def _prefix_rule(settings: Json, definition: Json) -> str:
     return stated[1] if stated else "each"
 
 
-def _protobuf_field(imported: Imported) -> bytes:
-    """Field 200, the first that sentencepiece leaves to others. A length has seven bits a byte, lowest first."""
-    content = IMPORTED_MARK + json.dumps(imported).encode()
-    length = [len(content) >> shift & 0x7F | 0x80 for shift in (0, 7, 14)] + [len(content) >> 21]
-    return b"\xc2\x0c" + bytes(length) + content
-
-
 def read_tokenizer_file(path: Path) -> Tokenizer:
     kinds = {file_name: kind for kind, file_name in FILE_NAMES.items()}
     if path.suffix != ".json" or path.name in kinds:
-        tokenizer = load_tokenizer(kinds.get(path.name, "sentencepiece"), path.read_bytes())
-        if tokenizer.kind == "sentencepiece" and tokenizer.boundary_id is None:
-            note(f"warning: {path} has no bos or eos token, so nothing will stand between documents")
-        return tokenizer
+        return load_tokenizer(kinds.get(path.name, "sentencepiece"), path.read_bytes())
     if path.name in ("tokenizer.json", "tokenizer_config.json"):  # the files beside it name the special tokens
         return import_tokenizer(str(path.parent))
     try:

@@ -1,8 +1,4 @@
-"""A file for each format that export.py writes, and what they share.
-
-Each has write(export, path); read(path), which opens the result as the target program would; and
-own_files(path), which names the files there that an earlier export wrote.
-"""
+"""What the formats of export.py share. Each has write(export, path), and read(path) as its program would."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,7 +9,7 @@ from parts.errors import UserError
 from parts.interop.architecture import Architecture
 from parts.interop.hf_layout import Weights
 from parts.tokenizers.base import Tokenizer
-from parts.tokenizers.chat import Message, encode_prompt, reply_end_ids, template_of
+from parts.tokenizers.chat import reply_end_ids
 from parts.tokenizers.huggingface import HuggingFaceTokenizer
 from parts.tokenizers.sentencepiece import SentencePiece
 
@@ -33,46 +29,28 @@ class Export:
     architecture: Architecture
     weights: Weights  # under Hugging Face's names, each matrix as (outputs, inputs)
     tokenizer: Tokenizer
-    trained_here: bool
-    tuned_to_chat: bool  # whether the run's data held conversations
     dtype: str
-    card: str  # in Markdown
-
-    @property
-    def chat_template(self) -> str | None:
-        """None for a model that only continues text."""
-        return template_of(self.tokenizer) if self.tuned_to_chat else self.tokenizer.chat_template
-
-    @property
-    def end_ids(self) -> list[int]:
-        """Every id at which sample.py stops. The first is the one that the model was taught to write."""
-        tokenizer = self.tokenizer
-        if self.tuned_to_chat:
-            return reply_end_ids(tokenizer)
-        if tokenizer.imported or tokenizer.kind == "huggingface":
-            ends = [*tokenizer.end_ids, tokenizer.boundary_id]
-        else:  # in the data prepared here, a document ends where the next one begins
-            ends = [tokenizer.boundary_id, *tokenizer.end_ids]
-        if tokenizer.chat_template:
-            with suppress(UserError):  # a template that cannot be run here is still handed on
-                ends += reply_end_ids(tokenizer)
-        return [index for index in dict.fromkeys(ends) if index is not None]
-
-    @property
-    def prompts_begin_with_boundary(self) -> bool:
-        if self.chat_template:
-            with suppress(UserError):
-                prompt = encode_prompt(self.tokenizer, [Message(role="user", content="?")])
-                return int(prompt[0]) == self.tokenizer.boundary_id
-        return self.tokenizer.boundary_id is not None
 
 
-def refuse(target: str, features: Mapping[str, object]) -> None:
+def end_ids(tokenizer: Tokenizer) -> list[int]:
+    """Every id at which sample.py stops. The first is the one that the model was taught to write."""
+    has_our_template = tokenizer.chat_template and not tokenizer.imported.get("chat_template")
+    if tokenizer.tuned_to_chat or has_our_template:
+        return reply_end_ids(tokenizer)
+    if tokenizer.imported or tokenizer.kind == "huggingface":
+        ends = [*tokenizer.end_ids, tokenizer.boundary_id]
+    else:  # in the data prepared here, a document ends where the next one begins
+        ends = [tokenizer.boundary_id, *tokenizer.end_ids]
+    if tokenizer.chat_template:
+        with suppress(UserError):  # a template that cannot be run here is still handed on
+            ends += reply_end_ids(tokenizer)
+    return [index for index in dict.fromkeys(ends) if index is not None]
+
+
+def refuse(target: str, features: Mapping[str, object], way_out: str = "Use --format=hf --with_code=True") -> None:
     """Fail, naming those of the `features` that are present."""
     if present := [feature for feature, is_present in features.items() if is_present]:
-        raise UserError(
-            f"{target} cannot represent: {'; '.join(present)}. docs/export.md lists what each format takes."
-        )
+        raise UserError(f"{target} cannot represent: {'; '.join(present)}. {way_out}, or see docs/export.md.")
 
 
 def is_llama_bpe(tokenizer: Tokenizer) -> TypeGuard[SentencePiece]:

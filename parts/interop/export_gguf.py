@@ -1,35 +1,37 @@
 """A GGUF file for llama.cpp, and a Modelfile for Ollama beside it."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
-from parts.errors import import_extra, note
+from parts.errors import UserError, import_extra
 from parts.interop.architecture import Architecture
-from parts.interop.exporters import Export, is_llama_bpe, modelfile, refuse, splitting_rule
+from parts.interop.exporting import Export, end_ids, is_llama_bpe, refuse, splitting_rule
 from parts.interop.hf_layout import hf_names, reorder_rotary
 from parts.interop.reference import Reference, rope_divisors
 from parts.tokenizers.base import Tokenizer
+from parts.tokenizers.chat import Message, render
 from parts.tokenizers.huggingface import HuggingFaceTokenizer
 
 if TYPE_CHECKING:
-    import gguf
-else:
-    gguf = import_extra("gguf", "--format=gguf")
+    from gguf import GGUFWriter
 
 _FILE_TYPES = {"f32": "ALL_F32", "f16": "MOSTLY_F16", "q8_0": "MOSTLY_Q8_0"}
 _ROPE_DIVISORS = "rope_freqs.weight"
+_SLOT = "\ue000"  # stands in for a message's text
 
 
 def write(export: Export, path: Path) -> None:
+    gguf = import_extra("gguf", "--format=gguf")
     architecture, family = export.architecture, export.architecture.family
     _check(export)
     writer = gguf.GGUFWriter(path, family)
-    writer.add_name(path.stem)  # own_files knows a file by its first keys, so keep their order
+    writer.add_name(path.stem)
     writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES[export.dtype]])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_context_length(architecture.block_size)
+    writer.add_context_length(architecture.max_context)
     writer.add_block_count(architecture.n_layer)
     writer.add_embedding_length(architecture.n_embd)
     writer.add_feed_forward_length(architecture.mlp_hidden)
@@ -44,7 +46,7 @@ def write(export: Export, path: Path) -> None:
         writer.add_rope_freq_base(architecture.rope_theta)
         writer.add_rope_dimension_count(architecture.head_dim)
     _add_vocabulary(writer, export.tokenizer, architecture.vocab_size)
-    _add_special_tokens(writer, export)
+    _add_special_tokens(writer, export.tokenizer)
 
     weights = reorder_rotary(export.weights, architecture, to_neighbours=True) if family == "llama" else export.weights
     for name, their_name in _names(architecture).items():
@@ -62,46 +64,54 @@ def write(export: Export, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    modelfile.write(export, path)
 
 
 def _check(export: Export) -> None:
     architecture, tokenizer = export.architecture, export.tokenizer
-    is_qwen = architecture.family in ("qwen2", "qwen3")
     unsupported = {
         "a sliding window": architecture.window,
-        "rope_scaling with qk_norm or qkv_bias": is_qwen and architecture.rope_scaling,
-        "head_dim with qkv_bias": architecture.family == "qwen2" and not architecture.has_usual_head_dim,
+        "qk_norm with qkv_bias": architecture.qk_norm and architecture.qkv_bias,
+        "rope_scaling with qk_norm or qkv_bias": architecture.family.startswith("qwen") and architecture.rope_scaling,
+        "head_dim with qkv_bias": architecture.qkv_bias and not architecture.has_usual_head_dim,
         f"this {tokenizer.kind} tokenizer": not (is_llama_bpe(tokenizer) or splitting_rule(tokenizer)),
+        "a chat tokenizer that puts no space after special tokens, as llama.cpp does": _spaces_differ(tokenizer),
     }
-    refuse("gguf", unsupported)
-    if architecture.family == "qwen3" and tokenizer.kind == "sentencepiece":
-        note(
-            "warning: Ollama 0.24 tokenizes a qwen3 GGUF with a sentencepiece vocabulary wrongly. "
-            "llama.cpp runs it rightly. For Ollama, train without qk_norm."
-        )
-    if export.chat_template and tokenizer.dummy_prefix and tokenizer.prefix_rule != "each":
-        note("warning: llama.cpp puts a space after each special token of a conversation, and this tokenizer does not.")
+    refuse("gguf", unsupported, "Use --format=hf")
+
+
+def _spaces_differ(tokenizer: Tokenizer) -> bool:
+    """Whether llama.cpp, which gives the dummy prefix to every stretch of a conversation, would get other ids."""
+    if not tokenizer.chat_template or not tokenizer.dummy_prefix or tokenizer.prefix_rule == "each":
+        return False
+    messages = [Message(role=role, content=" a") for role in ("user", "assistant", "user")]
+    stretches = tokenizer.split_at_special_tokens(render(tokenizer, messages, ask_for_reply=True))[::2]
+    return any(
+        text and tokenizer.encode_stretch(text, True, after_special=index > 0) != tokenizer.encode(text).tolist()
+        for index, text in enumerate(stretches)
+    )
 
 
 def _names(architecture: Architecture) -> dict[str, str]:
     """GGUF's name for each of Hugging Face's."""
+    import gguf
+
     table = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.family.upper()], architecture.n_layer)
     return {name: str(table.get_name(name, (".weight", ".bias"))) for name in hf_names(architecture)}
 
 
-def _add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, vocab_size: int) -> None:
-    kinds = gguf.TokenType
+def _add_vocabulary(writer: "GGUFWriter", tokenizer: Tokenizer, vocab_size: int) -> None:
+    from gguf import TokenType
+
     texts = [f"<padding {index}>" for index in range(vocab_size)]
-    types = [kinds.UNUSED] * vocab_size
+    types = [TokenType.UNUSED] * vocab_size
     if is_llama_bpe(tokenizer):
         scores = [0.0] * vocab_size
         for index, piece in enumerate(tokenizer.pieces):
             texts[index] = tokenizer.model.id_to_piece(index)
             scores[index] = tokenizer.model.get_score(index)
-            types[index] = kinds.NORMAL if piece else kinds.CONTROL
-        types[0] = kinds.UNKNOWN
-        types[3:259] = [kinds.BYTE] * 256
+            types[index] = TokenType.NORMAL if piece else TokenType.CONTROL
+        types[0] = TokenType.UNKNOWN
+        types[3:259] = [TokenType.BYTE] * 256
         writer.add_tokenizer_model("llama")
         writer.add_token_scores(scores)
         writer.add_add_space_prefix(True)
@@ -109,10 +119,10 @@ def _add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, vocab_size: i
         model = tokenizer.definition["model"]
         for text, index in model["vocab"].items():
             texts[index] = text
-            types[index] = kinds.NORMAL
+            types[index] = TokenType.NORMAL
         for token in tokenizer.definition["added_tokens"]:
             texts[token["id"]] = token["content"]
-            types[token["id"]] = kinds.CONTROL if token["special"] else kinds.USER_DEFINED
+            types[token["id"]] = TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(str(splitting_rule(tokenizer)))
         writer.add_token_merges([merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]])
@@ -120,25 +130,27 @@ def _add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, vocab_size: i
     writer.add_token_types(types)
 
 
-def _add_special_tokens(writer: gguf.GGUFWriter, export: Export) -> None:
-    tokenizer, template = export.tokenizer, export.chat_template
-    start = tokenizer.boundary_id if export.prompts_begin_with_boundary else tokenizer.start_id
-    writer.add_add_bos_token(export.prompts_begin_with_boundary)
+def _add_special_tokens(writer: "GGUFWriter", tokenizer: Tokenizer) -> None:
+    start = tokenizer.boundary_id if tokenizer.begins_with_boundary else tokenizer.start_id
+    ends = end_ids(tokenizer)
+    writer.add_add_bos_token(tokenizer.begins_with_boundary)
     if start is not None:
         writer.add_bos_token_id(start)
     if tokenizer.pad_id is not None:
         writer.add_pad_token_id(tokenizer.pad_id)
     # llama.cpp has three places for ids that end a text, and Ollama reads a list.
     places = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
-    for add, index in zip(places, export.end_ids, strict=False):
+    for add, index in zip(places, ends, strict=False):
         add(index)
-    if len(export.end_ids) > 1:
-        writer.add_array("tokenizer.ggml.eos_token_ids", export.end_ids)
-    if template:
-        writer.add_chat_template(template)
+    if len(ends) > 1:
+        writer.add_array("tokenizer.ggml.eos_token_ids", ends)
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.chat_template)
 
 
 def read(path: Path) -> Reference:
+    import gguf
+
     reader = gguf.GGUFReader(path)
     family = reader.fields["general.architecture"].contents()
     values = {key.partition(".")[2]: field.contents() for key, field in reader.fields.items() if key.startswith(family)}
@@ -146,7 +158,7 @@ def read(path: Path) -> Reference:
     architecture = Architecture(
         is_gpt2=family == "gpt2",
         vocab_size=len(tensors["token_embd.weight"]),
-        block_size=values["context_length"],
+        max_context=values["context_length"],
         n_layer=values["block_count"],
         n_head=values["attention.head_count"],
         n_kv_head=values["attention.head_count_kv"],
@@ -163,12 +175,53 @@ def read(path: Path) -> Reference:
     return Reference(architecture, weights, family == "llama", tensors.get(_ROPE_DIVISORS))
 
 
-def own_files(path: Path) -> set[Path]:
-    """llama.cpp's converter and its quantizer both put the keys of a file in other orders than `write` does."""
+def write_modelfile(export: Export, gguf_path: Path) -> None:
+    """For `ollama create NAME -f NAME.Modelfile`."""
+    tokenizer, name = export.tokenizer, gguf_path.name
     try:
-        keys = [key.partition(".")[2] for key in gguf.GGUFReader(path).fields if not key.startswith("GGUF.")]
-    except Exception:  # no file, or no GGUF
-        keys = []
-    ours = ["architecture", "name", "file_type", "quantization_version", "context_length", "block_count"]
-    ours += ["embedding_length", "feed_forward_length", "attention.head_count", "attention.head_count_kv"]
-    return modelfile.own_files(path) | ({path} if keys[: len(ours)] == ours else set())
+        template = _go_template(tokenizer) if tokenizer.chat_template else "{{ .Prompt }}"
+    except (UserError, ValueError):
+        template = ""
+    splits_wrongly = export.architecture.family == "qwen3" and splitting_rule(tokenizer) != "qwen2"
+    unsupported = {
+        "qk_norm with a tokenizer other than Qwen's, since it splits text in Qwen's way": splits_wrongly,
+        "this chat template": not template,
+        "a file name with quotes or control characters": '"' in name or not name.isprintable(),
+    }
+    refuse("Ollama", unsupported, "Add --ollama=False to export for llama.cpp alone")
+    lines = [f'FROM "./{name}"', f'TEMPLATE """{template}"""', "PARAMETER repeat_penalty 1"]  # as in sample.py
+    gguf_path.with_name(name.removesuffix(".gguf") + ".Modelfile").write_text("\n".join(lines) + "\n", "utf-8")
+
+
+def _go_template(tokenizer: Tokenizer) -> str:
+    """Ollama reads no jinja. So see what the chat template writes around the messages, and say that in Go's way."""
+    opening, ask = _around(tokenizer, "user")
+    _, before_reply, after_reply, _ = _around(tokenizer, "user", "assistant", "user")
+    try:
+        before_system, after_system, _ = _around(tokenizer, "system", "user")
+    except (UserError, ValueError):  # some templates take no system message
+        before_system, after_system = opening, '{{ "\\n\\n" }}'
+    parts = [
+        "{{ if .System }}" + before_system + "{{ .System }}" + after_system + "{{ else }}" + opening + "{{ end }}",
+        "{{ range $i, $message := .Messages }}",
+        '{{ if eq .Role "user" }}{{ .Content }}',
+        "{{ if eq (len (slice $.Messages $i)) 1 }}" + ask + "{{ else }}" + before_reply + "{{ end }}",  # the last?
+        '{{ else if eq .Role "assistant" }}{{ .Content }}' + after_reply + "{{ end }}",
+        "{{ end }}",
+    ]
+    return "".join(parts)
+
+
+def _around(tokenizer: Tokenizer, *roles: str) -> list[str]:
+    """The texts before, between and after such messages."""
+    text = render(tokenizer, [Message(role=role, content=_SLOT) for role in roles], ask_for_reply=True)
+    for name, index in tokenizer.special_ids.items():
+        if index == tokenizer.boundary_id and tokenizer.begins_with_boundary:  # Ollama puts it in itself
+            text = text.removeprefix(name)
+    return [_go_literal(part) for part in text.split(_SLOT)]
+
+
+def _go_literal(text: str) -> str:
+    """Quotes are spelt as numbers, so that none ends the literal or the Modelfile's TEMPLATE."""
+    spelt = re.sub(r'["\\]|[^ -~\n]', lambda found: f"\\U{ord(found[0]):08x}", text)
+    return '{{ "' + spelt.replace("\n", "\\n") + '" }}'

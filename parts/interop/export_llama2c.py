@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from parts.interop.architecture import Architecture
-from parts.interop.exporters import Export, is_llama_bpe, refuse
+from parts.interop.exporting import Export, is_llama_bpe, refuse
 from parts.interop.hf_layout import Weights, reorder_rotary
 from parts.interop.reference import Reference
 from parts.tokenizers.base import SPACE_MARK
@@ -31,16 +31,17 @@ def write(export: Export, path: Path) -> None:
         "qkv_bias": architecture.qkv_bias,
         "a head_dim other than n_embd / n_head": not architecture.has_usual_head_dim,
         f"this {tokenizer.kind} tokenizer": not is_llama_bpe(tokenizer),
+        "prompts without the boundary token": not tokenizer.begins_with_boundary,
         "a vocabulary padded beyond the tokenizer's": architecture.vocab_size != tokenizer.vocab_size,
     }
-    refuse("llama2c", unsupported)
+    refuse("llama2c", unsupported, "Use another --format")
     assert isinstance(tokenizer, SentencePiece)
     weights = reorder_rotary(export.weights, architecture, to_neighbours=True)
     sizes = [architecture.n_embd, architecture.mlp_hidden, architecture.n_layer]
     sizes += [architecture.n_head, architecture.n_kv_head]
     sign = 1 if architecture.tie_embeddings else -1  # a negative vocabulary size says that a head comes last
     with open(path, "wb") as file:
-        file.write(_HEADER.pack(*sizes, sign * architecture.vocab_size, architecture.block_size))
+        file.write(_HEADER.pack(*sizes, sign * architecture.vocab_size, architecture.max_context))
         for name, shape in _layout(architecture).items():
             tensor = torch.zeros(shape) if name == _ROPE_TABLES else weights[name]
             file.write(tensor.numpy().astype("<f4").tobytes())
@@ -73,21 +74,18 @@ def _layout(architecture: Architecture) -> dict[str, tuple[int, ...]]:
         for index in range(architecture.n_layer):
             layout[f"model.layers.{index}.{kind}.weight"] = shape
     layout["model.norm.weight"] = (width,)
-    layout[_ROPE_TABLES] = (architecture.block_size, architecture.head_dim)
+    layout[_ROPE_TABLES] = (architecture.max_context, architecture.head_dim)
     if not architecture.tie_embeddings:
         layout["lm_head.weight"] = (architecture.vocab_size, width)
     return layout
 
 
 def read(path: Path) -> Reference:
-    """Raises ValueError for a file of another kind."""
     width, hidden, layers, heads, kv_heads, vocab, context = np.fromfile(path, "<i4", 7).tolist()
-    if min(width, hidden, layers, heads, kv_heads, context) < 1 or layers * width**2 > path.stat().st_size:
-        raise ValueError(f"{path} has no llama2.c header")
     architecture = Architecture(
         is_gpt2=False,
         vocab_size=abs(vocab),
-        block_size=context,
+        max_context=context,
         n_layer=layers,
         n_head=heads,
         n_kv_head=kv_heads,
@@ -101,30 +99,5 @@ def read(path: Path) -> Reference:
     with open(path, "rb") as file:
         file.seek(_HEADER.size)
         for name, shape in _layout(architecture).items():
-            if 4 * math.prod(shape) > path.stat().st_size:
-                raise ValueError(f"{path} is too short for its header")
             weights[name] = torch.from_numpy(np.fromfile(file, "<f4", math.prod(shape)).reshape(shape))
     return Reference(architecture, weights, rope_turns_neighbours=True)
-
-
-def own_files(path: Path) -> set[Path]:
-    """The format has no room for a mark, but llama2.c's own exporter fills the RoPE tables."""
-    try:
-        earlier = read(path)
-    except (OSError, ValueError):
-        return set()
-    if earlier.weights[_ROPE_TABLES].any():
-        return set()
-    tokenizer = path.with_suffix(".tokenizer.bin")
-    belongs = tokenizer.is_file() and _count_tokens(tokenizer.read_bytes()) == earlier.architecture.vocab_size
-    return {path, tokenizer} if belongs else {path}
-
-
-def _count_tokens(content: bytes) -> int | None:
-    """None unless it is a tokenizer's file, to the last byte."""
-    offset, count = 4, 0
-    while offset + 8 <= len(content):
-        _score, length = struct.unpack_from("<fI", content, offset)
-        offset += 8 + length
-        count += 1
-    return count if offset == len(content) else None
