@@ -1,8 +1,9 @@
-"""Compare runs: print a table of them, and draw their loss, learning rate, gradient norm and throughput.
+"""Compare runs: print a table of them, and draw their curves.
 
-python plot.py RUN [RUN ...] [--x=tokens] [--y=accuracy] [--out=plot.png]
+python plot.py RUN [RUN ...] [--x=flops] [--y=loss,accuracy] [--out=plot.png]
 """
 
+import re
 import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,104 +12,93 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from configurator import configure
-from parts.comparing import Curve, LoggedRun, group_by_seed, group_name, read_runs, table
+from parts.comparing import Curve, Group, LoggedRun, group_by_seed, group_name, read_runs, table, tokenizers_differ
 from parts.errors import UserError, import_extra, note, run_script, suggest
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_X_KEYS = {"steps": "step", "tokens": "tokens", "time": "seconds"}
-_SMALL_PANELS = {"lr": "learning rate", "grad_norm": "gradient norm", "tokens_per_s": "tokens a second"}
-_LINE = {"linewidth": 1.3, "marker": ".", "markevery": [-1]}  # the dot shows where a run has got to
-_CIRCLES = {"linewidth": 1, "linestyle": "--", "marker": "o", "markersize": 5, "markerfacecolor": "white"}
+_X_KEYS = {"steps": "step", "tokens": "tokens", "time": "seconds", "flops": "flops"}
+_USUAL = ("loss", "bits_per_byte", "lr", "grad_norm", "tokens_per_s")  # a run that lacks one is only young
+_CIRCLES = {"linestyle": "--", "marker": "o", "markersize": 4, "markerfacecolor": "white"}
 _FORMATS = ("png", "svg", "pdf", "eps", "jpg", "jpeg", "tif", "tiff", "webp")
 
 
 @dataclass
 class Settings:
     runs: list[str] = field(default_factory=list)  # run folders, given as bare arguments
-    x: Literal["steps", "tokens", "time"] = "steps"  # the horizontal axis
-    y: str = "loss"  # any logged metric; bits_per_byte compares runs with different tokenizers
+    x: Literal["steps", "tokens", "time", "flops"] = "steps"  # the horizontal axis; flops makes the axes logarithmic
+    y: str = "loss,lr,grad_norm,tokens_per_s"  # any logged metrics, a panel for each; the first is the large one
     out: str = "plot.png"  # the picture to write, in the format of its ending: .png, .svg, .pdf, .jpg
 
 
-def _metric_names(y: str) -> tuple[str, str]:
+def _logged_as(metric: str) -> tuple[str, str]:
     """The names in the log of a metric's training and validation curves."""
-    if y.startswith("val_"):
-        return "", y
-    return "train_bits_per_byte" if y == "bits_per_byte" else y, f"val_{y}"
+    if metric.startswith("val_"):
+        return "", metric
+    return "train_bits_per_byte" if metric == "bits_per_byte" else metric, f"val_{metric}"
 
 
-def _check_logged(runs: list[LoggedRun], y: str) -> None:
-    lacking = [run.name for run in runs if not run.curves.keys() & _metric_names(y)]
-    if len(lacking) == len(runs) and y not in ("loss", "bits_per_byte"):  # which a young run has yet to log
-        logged = sorted({metric for run in runs for metric in run.last})
-        raise UserError(f"no run has logged {y}.{suggest(y, logged)} --y takes one of: {', '.join(logged)}")
+def _in_bits(metric: str) -> str:
+    return re.sub(r"^(train_|val_)?loss\b", r"\1bits_per_byte", metric)
+
+
+def _check_logged(runs: list[LoggedRun], metric: str) -> None:
+    lacking = [run.name for run in runs if not run.curves.keys() & _logged_as(metric)]
+    if len(lacking) == len(runs) and metric not in _USUAL:
+        logged = sorted({key for run in runs for key in run.last})
+        raise UserError(f"no run has logged {metric}.{suggest(metric, logged)} --y takes: {', '.join(logged)}")
     if lacking:
-        note(f"no {y} to draw for {', '.join(lacking)}")
-    if y == "loss" and len({run.settings["vocab_size"] for run in runs if "vocab_size" in run.settings}) > 1:
-        note("these runs have different tokenizers, so their losses do not compare; --y=bits_per_byte does")
+        note(f"no {metric} to draw for {', '.join(lacking)}")
 
 
-def _draw_curves(axes: "Axes", curves: list[np.ndarray], colour: str, style: dict) -> None:
-    """One curve as it is. Several as their mean, in a band from the lowest to the highest, as far as all have got."""
-    if len(curves) == 1:
-        axes.plot(*curves[0], color=colour, **style)
-    elif curves:
-        x = min((curve[0] for curve in curves), key=max)
-        y = np.array([np.interp(x, *curve) for curve in curves])  # (runs, points)
-        axes.plot(x, y.mean(0), color=colour, **style)
-        axes.fill_between(x, y.min(0), y.max(0), color=colour, alpha=0.2, linewidth=0)
-        for curve in curves:  # a run that got further goes on as a dotted line
-            axes.plot(*curve[:, curve[0] >= x[-1]], color=colour, linestyle=":", linewidth=0.8)
+def _draw_mean(axes: "Axes", curves: list[Curve], colour: str, shade: float, style: dict) -> None:
+    """As far as all have got, in a band from the lowest value to the highest. One that got further goes on dotted."""
+    x = min((curve.x for curve in curves), key=max)
+    mean = np.mean([np.interp(x, curve.x, curve.mean) for curve in curves], axis=0)
+    low = np.min([np.interp(x, curve.x, curve.low) for curve in curves], axis=0)
+    high = np.max([np.interp(x, curve.x, curve.high) for curve in curves], axis=0)
+    axes.plot(x, mean, color=colour, linewidth=1.2, **style)
+    axes.fill_between(x, low, high, color=colour, alpha=shade, linewidth=0)
+    for curve in curves:
+        axes.plot(curve.x[curve.x >= x[-1]], curve.mean[curve.x >= x[-1]], ":", color=colour, linewidth=0.8)
 
 
-def _draw_group(panels: "dict[str, Axes]", group: list[LoggedRun], y: str, colour: str, is_crowded: bool) -> None:
-    def curves_of(key: str) -> list[Curve]:
-        return [run.curves[key] for run in group if key in run.curves]
-
-    training, validation = map(curves_of, _metric_names(y))
-    if len(training) == 1 and not is_crowded:
-        panels["main"].plot(*training[0].points, color=colour, alpha=0.15, linewidth=0.8)
-    _draw_curves(panels["main"], [curve.smoothed for curve in training], colour, _LINE)
-    _draw_curves(panels["main"], [curve.points for curve in validation], colour, _CIRCLES)
-    for key in _SMALL_PANELS:
-        _draw_curves(panels[key], [curve.points for curve in curves_of(key)], colour, {"linewidth": 1})
+def _name_the_best(axes: "Axes", ends: dict[str, tuple[float, float]]) -> None:
+    """The runs that no other beats with about as many FLOPs, or fewer."""
+    for name, (flops, loss) in ends.items():
+        if not any(other_flops < 1.25 * flops and other_loss < loss for other_flops, other_loss in ends.values()):
+            axes.annotate(name, (flops, loss), (-8, -8), textcoords="offset points", ha="right", parse_math=False)
 
 
-def _leave_out_the_first_fall(axes: "Axes", runs: list[LoggedRun], y: str) -> None:
-    """The first steps of a loss would flatten everything else."""
-    training, validation = _metric_names(y)
-    settled: list[float] = []
-    for run in runs:
-        if training in run.curves:
-            values = run.curves[training].smoothed[1]
-            settled.extend(values[len(values) // 25 :])
-        if validation in run.curves:
-            settled.extend(run.curves[validation].points[1])
-    if len(set(settled)) > 1:
-        low, high = min(settled), max(settled)
-        axes.set_ylim(low - 0.1 * (high - low), high + 0.1 * (high - low))
-
-
-def _label_panels(panels: "dict[str, Axes]", runs: list[LoggedRun], cfg: Settings) -> None:
-    from matplotlib.ticker import EngFormatter
-
-    title = "bits per byte" if cfg.y == "bits_per_byte" else cfg.y
-    if all(any(key in run.curves for run in runs) for key in _metric_names(cfg.y)):
-        title += " (lines: training, circles: validation)"
-    for key, text in {"main": title, **_SMALL_PANELS}.items():
-        panels[key].set_title(text, loc="left", fontsize=10, fontweight="bold", parse_math=False)
-        panels[key].grid(alpha=0.25)
-        panels[key].spines[["top", "right"]].set_visible(False)
-    for key in _SMALL_PANELS:
-        panels[key].set_ylim(0, 1.1 * panels[key].get_ylim()[1])
-    if cfg.x != "time":  # where half a second would read as 500m
-        panels["main"].xaxis.set_major_formatter(EngFormatter(sep=""))
-    panels["tokens_per_s"].yaxis.set_major_formatter(EngFormatter(sep=""))
-    for key in ("main", "tokens_per_s"):
-        panels[key].set_xlabel("seconds" if cfg.x == "time" else cfg.x)
+def _draw_panel(axes: "Axes", groups: list[Group], colours: list[str], metric: str, by_flops: bool) -> None:
+    training, validation = _logged_as(metric)
+    ends: dict[str, tuple[float, float]] = {}
+    in_sight: list[float] = []  # all but the first fall of a training loss, which would flatten everything else
+    for group, colour in zip(groups, colours, strict=True):
+        for key, style, hidden in ((training, {}, 0.04), (validation, _CIRCLES, 0)):
+            if curves := [run.curves[key] for run in group if key in run.curves]:
+                _draw_mean(axes, curves, colour, min(0.2, 0.6 / len(groups)), style)
+                in_sight += [value for curve in curves for value in curve.mean[curve.x >= hidden * curve.x[-1]]]
+        for run in group:
+            if curve := run.curves.get(validation) or run.curves.get(training):
+                ends[run.name] = curve.x[-1], curve.mean[-1]
+                axes.plot(*ends[run.name], "D", color=colour, markeredgecolor="black", zorder=3)
+    is_loss = "bits_per_byte" in _in_bits(metric)
+    if is_loss and len(set(in_sight)) > 1 and min(in_sight) > 0:
+        margin = (max(in_sight) / min(in_sight)) ** 0.08
+        axes.set_ylim(min(in_sight) / margin, max(in_sight) * margin)
+    axes.set_xscale("log" if by_flops else "linear")
+    if is_loss and by_flops:
+        axes.set_yscale("log")
+        axes.yaxis.set(major_formatter="{x:g}", minor_formatter="{x:g}")
+        _name_the_best(axes, ends)
+    has_both = all(any(key in run.curves for group in groups for run in group) for key in (training, validation))
+    title = f"{metric} (circles: validation)" if has_both else metric
+    axes.set_title(title, loc="left", fontsize=10, fontweight="bold", parse_math=False)
+    axes.grid(alpha=0.25, which="both")
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def _add_legend(figure: "Figure", names: list[str], colours: list[str]) -> None:
@@ -125,12 +115,25 @@ def _add_legend(figure: "Figure", names: list[str], colours: list[str]) -> None:
 
 
 def _colours(count: int) -> list[str]:
-    """A different one for each group: the usual ten, then their pale twins, or for still more a rainbow."""
+    """A different one for each group: the usual ten, or for more a rainbow."""
     from matplotlib import colormaps, colors
 
-    pairs = colormaps["tab20"](range(20))
-    palette = [*pairs[::2], *pairs[1::2]] if count <= 20 else colormaps["turbo"](np.linspace(0, 1, count))
-    return [colors.to_hex(colour) for colour in palette[:count]]
+    palette = colormaps["tab10"](range(count)) if count <= 10 else colormaps["turbo"](np.linspace(0, 1, count))
+    return [colors.to_hex(colour) for colour in palette]
+
+
+def _picture(groups: list[Group], metrics: list[str], x: str) -> "Figure":
+    height = max(5.6, 1.5 * (len(metrics) - 1))
+    figure = import_extra("matplotlib.figure", "plot.py").Figure(figsize=(11, height), dpi=110, layout="constrained")
+    large, *small = metrics
+    panels = figure.subplot_mosaic([[large, large, metric] for metric in small] or [[large]], sharex=True)
+    colours = _colours(len(groups))
+    for metric, axes in panels.items():
+        _draw_panel(axes, groups, colours, metric, by_flops=x == "flops")
+    for metric in (large, metrics[-1]):
+        panels[metric].set_xlabel("seconds" if x == "time" else x)
+    _add_legend(figure, [group_name(group) for group in groups], colours)
+    return figure
 
 
 def main() -> None:
@@ -139,20 +142,19 @@ def main() -> None:
     file_format = out.suffix[1:].lower() or "png"
     if file_format not in _FORMATS:
         raise UserError(f"--out must end in one of .{', .'.join(_FORMATS)}, and {out.name} does not.")
-    runs = read_runs(cfg.runs or ["out/stdlib"], _X_KEYS[cfg.x], {*_metric_names(cfg.y), *_SMALL_PANELS})
-    _check_logged(runs, cfg.y)
+    metrics = [metric.strip() for metric in cfg.y.split(",")]
+    keys = {key for metric in [*metrics, *map(_in_bits, metrics)] for key in _logged_as(metric)}
+    runs = read_runs(cfg.runs or ["out/stdlib"], _X_KEYS[cfg.x], keys)
+    if tokenizers_differ(runs):
+        note("these runs have different tokenizers, so bits per byte take the place of the loss")
+        metrics = [_in_bits(metric) for metric in metrics]
+    metrics = list(dict.fromkeys(metrics))
+    for metric in metrics:
+        _check_logged(runs, metric)
     groups = group_by_seed(runs)
-    print(table(groups), end="\n\n", flush=True)
+    print(table(groups), end="\n\n", flush=True)  # before the picture, which needs an extra
 
-    figure = import_extra("matplotlib.figure", "plot.py").Figure(figsize=(11, 5.6), dpi=110, layout="constrained")
-    panels = figure.subplot_mosaic([["main", key] for key in _SMALL_PANELS], width_ratios=[1.8, 1], sharex=True)
-    colours = _colours(len(groups))
-    for group, colour in zip(groups, colours, strict=True):
-        _draw_group(panels, group, cfg.y, colour, is_crowded=len(groups) > 4)
-    if cfg.y in ("loss", "bits_per_byte"):
-        _leave_out_the_first_fall(panels["main"], runs, cfg.y)
-    _label_panels(panels, runs, cfg)
-    _add_legend(figure, [group_name(group) for group in groups], colours)
+    figure = _picture(groups, metrics, cfg.x)
     out.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(out, format=file_format)
     print(cfg.out)
