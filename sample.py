@@ -162,7 +162,7 @@ def main() -> None:
     model, tokenizer = model_of(saved).to(device), load_tokenizer(**saved["tokenizer"])
     if tokenizer.kind == "numbers":
         note("this model's data came without a tokenizer: there is no text for its ids, so they appear as numbers")
-    if cfg.chat and not tokenizer.chat_template and not saved.get("data", {}).get("conversations"):
+    if cfg.chat and not tokenizer.chat_template:
         note("chatting in wrenlm's own template, which a model follows only once it is tuned on conversations")
     del saved  # it holds a second copy of the weights, and the optimizer's state
 

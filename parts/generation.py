@@ -65,7 +65,8 @@ class Generator:
 
     def reset(self) -> None:
         """Forget all text and begin a new document. The random stream carries on."""
-        self.set_prompt([] if self.tokenizer.boundary_id is None else [self.tokenizer.boundary_id])
+        boundary = self.tokenizer.boundary_id
+        self.set_prompt([boundary] if boundary is not None and self.tokenizer.begins_with_boundary else [])
 
     def set_prompt(self, ids: list[int], starts_document: bool = True) -> None:
         """Replace all text by these very ids."""
@@ -89,8 +90,9 @@ class Generator:
     def stream(self, max_new_tokens: int, stop_at_end: bool = True) -> Iterator[list[str]]:
         """For each new token, the text that it adds to each row. A row ends with its document."""
         pieces, boundary = self.tokenizer.pieces, self.tokenizer.boundary_id
-        if self._tokens.size(1) == 0:  # no boundary token and no prompt
-            self._tokens = self._in_every_row([pieces.index(b"\n") if b"\n" in pieces else 0])
+        if self._tokens.size(1) == 0:  # no prompt, and a model needs one token to go on from
+            newline = pieces.index(b"\n") if b"\n" in pieces else 0
+            self._tokens = self._in_every_row([newline if boundary is None else boundary])
         self.ended = [False] * self.rows
         for done in range(max_new_tokens):
             typed, allowed = self._heal() if self._ends_in_prompt else (b"", None)

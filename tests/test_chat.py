@@ -9,7 +9,7 @@ from parts.assembly import build_model
 from parts.checkpoint import load_model
 from parts.generation import Chat, Generator
 from parts.sampling import Sampling
-from parts.tokenizers.chat import encode_prompt
+from parts.tokenizers.chat import encode_prompt, simple_template
 
 
 def said(role, content):
@@ -44,6 +44,16 @@ def test_a_chat_reads_only_what_is_new_and_stops_at_any_end_token(trained):
     model.embedding.register_forward_hook(lambda layer, inputs, output: read.extend(inputs[0][0].tolist()))
     assert [reply_of(chat, "Who?", 16), reply_of(chat, "Who?", 16)] == ["A fox", "Old Tom"] and not script
     assert read == [*encode_prompt(tokenizer, chat.turns[:3]), *tokenizer.encode("Old Tom", False)]
+
+
+def test_a_reply_loses_its_first_space_only_in_another_models_template(trained):
+    chat, model, tokenizer = greedy_chat(trained)
+    word = int(tokenizer.encode("The")[0])
+    model.to_logits = lambda hidden: torch.eye(tokenizer.vocab_size)[word].expand(1, 1, -1)
+    tokenizer.chat_template = simple_template(tokenizer)  # as a model that was tuned here stores it
+    ours = reply_of(chat, "Who?", 1)
+    tokenizer.chat_template = "{{ '' }}" + tokenizer.chat_template
+    assert ours == " " + reply_of(chat, "Who?", 1)
 
 
 def test_a_full_context_loses_its_oldest_turns_and_keeps_the_system_message(trained, capsys):

@@ -17,6 +17,7 @@ from parts.errors import UserError
 from parts.fast_decoding import speed_up_decoding
 from parts.generation import Generator
 from parts.sampling import Sampler, Sampling, candidates
+from parts.tokenizers.loading import load_tokenizer
 from parts.tokenizers.training import train_bpe
 
 
@@ -306,6 +307,18 @@ def test_healing_keeps_the_text_as_typed_in_every_row(prompt):
     texts = ["".join(row) for row in zip(*generator.stream(1), strict=True)]
     assert [tokenizer.decode(row) for row in generator.state()["tokens"].tolist()] == [prompt + text for text in texts]
     assert len(set(texts)) > 1
+
+
+@pytest.mark.parametrize("begins_with_boundary", [True, False])
+def test_a_prompt_begins_as_the_model_was_trained(tokenizer, begins_with_boundary):
+    state = tokenizer.state()
+    state["usage"]["begins_with_boundary"] = begins_with_boundary
+    generator = Generator(untrained(tokenizer), load_tokenizer(**state))
+    generator.ingest("A fox")
+    assert generator.state()["tokens"].tolist() == [[1] * begins_with_boundary + tokenizer.encode("A fox").tolist()]
+    generator.reset()
+    text_of(generator, 1)
+    assert generator.state()["tokens"][0, :-1].tolist() == [1]  # with no prompt, there is nothing else to go on from
 
 
 def test_a_prompt_can_mean_special_tokens(trained):
