@@ -1,11 +1,13 @@
 import json
 import os
 import pickle
+import re
 import shlex
 import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +17,7 @@ import sentencepiece
 from helpers import (
     ROOT,
     Process,
+    flags,
     metrics,
     run,
     saved,
@@ -26,6 +29,10 @@ from helpers import (
     write_jsonl,
     write_text,
 )
+
+import prepare
+from parts.data import validation
+from parts.data.datasets import FORMAT
 
 
 def meta_of(folder):
@@ -73,7 +80,7 @@ def test_validation_shares_nothing_with_training_or_the_tokenizer(tmp_path):
         "input": write_text(tmp_path / "a.txt", stories(50) + val),
         "val_input": write_text(tmp_path / "v.txt", val),
     }
-    assert "also validation documents: 5" in run("prepare.py", **texts, out_dir=tmp_path / "d").out
+    assert "characters in all: 5" in run("prepare.py", **texts, out_dir=tmp_path / "d").out
     assert documents_of(tmp_path / "d", "train") == stories(50) and documents_of(tmp_path / "d", "val") == val
     assert b"zz" not in (tmp_path / "d" / "tokenizer.model").read_bytes()
     run("prepare.py", input=write_text(tmp_path / "twice.txt", stories(30) * 2), out_dir=tmp_path / "e")
@@ -91,6 +98,97 @@ def test_one_long_document_gives_up_its_tail(tmp_path):
     )
     (head,), (tail,) = (documents_of(tmp_path / "d", split) for split in ("train", "val"))
     assert head + tail == text and len(tail) == pytest.approx(len(text) / 10, abs=1) and "shrinks" in process.err
+
+
+@pytest.fixture
+def prepared(tmp_path, monkeypatch, capsys):
+    """Runs prepare.py in this process. Gives each split's documents, and what was printed."""
+
+    def prepared(*arguments, **settings):
+        monkeypatch.setattr(
+            sys, "argv", ["prepare.py", *map(str, arguments), *flags(settings), f"--out_dir={tmp_path}/d"]
+        )
+        prepare.main()
+        return *(documents_of(tmp_path / "d", split) for split in ("train", "val")), capsys.readouterr().out
+
+    return prepared
+
+
+@pytest.mark.parametrize("lengths", [[400] + [1] * 24, [100] * 30, [1] * 300, [300, 200] + [1] * 500, [9] * 200])
+@pytest.mark.parametrize("listed", [20_000, 250])
+def test_validation_is_about_its_fraction_of_long_and_short_documents(prepared, tmp_path, monkeypatch, lengths, listed):
+    monkeypatch.setattr(validation, "_LISTED", listed)
+    documents = [" ".join(stories(length, seed)) for seed, length in enumerate(lengths)]
+    train, val, _ = prepared(input=write_text(tmp_path / "a.txt", documents), val_fraction=0.05, vocab_size=300)
+    assert len("".join(train + val)) == len("".join(documents)) and not set(train) & set(val)
+    assert len("".join(val)) / len("".join(documents)) == pytest.approx(0.05, rel=0.35)
+    assert lengths[0] < 300 or any(documents[0].endswith(text) for text in val)
+
+
+@pytest.mark.parametrize("most", [2**21, 40])
+def test_copied_passages_are_left_out_of_training_wherever_they_begin(prepared, tmp_path, monkeypatch, most):
+    monkeypatch.setattr(validation, "_MOST_PASSAGES", most)
+    text = " ".join(stories(3000))
+    copied = [text[1001:4000], text[260_003:265_000], text[-20_001:]]  # the second lies across two chunks
+    texts = {"input": write_text(tmp_path / "a.txt", [text]), "val_input": write_text(tmp_path / "v.txt", copied)}
+    train, _, summary = prepared(**texts, vocab_size=300)
+    trained_on = " ".join(train)
+    assert not any(end in trained_on for passage in copied for end in re.findall(r"The end \S+ ", passage))
+    assert 0 <= len(text) - len("".join(copied + train)) < 2000 and "copies of validation text" in summary
+
+
+def test_a_folders_splits_and_a_fields_splits_are_kept_apart(prepared, tmp_path):
+    splits = {"train": stories(30), "dev": stories(5, 1), "test": stories(5, 2)}
+    for name, texts in splits.items():
+        write_jsonl(tmp_path / "files" / f"{name}.jsonl", [{"text": text} for text in texts])
+    write_jsonl(tmp_path / "all.jsonl", [{"text": text, "split": name} for name in splits for text in splits[name]])
+    for source in ("files", "all.jsonl"):
+        assert prepared("--overwrite", input=tmp_path / source)[:2] == (splits["train"], splits["dev"])
+
+
+def chat(*said):
+    return {"messages": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(said)]}
+
+
+def test_a_copy_of_a_conversation_has_the_same_whole_prompt(prepared, tmp_path):
+    chats = write_jsonl(tmp_path / "a.jsonl", [chat("Hi", "Hello", f"Tale {n}?", "None.") for n in range(100)])
+    given = write_jsonl(tmp_path / "v.jsonl", [chat("Hi", "Hello", "Tale 7?", "Another reply.")])
+    train, _, _ = prepared(input=chats, val_input=given)
+    assert len(train) == 99 and "Tale 7?" not in "".join(train)
+    assert len(prepared("--overwrite", input=chats, val_fraction=0.1)[1]) == pytest.approx(10, abs=1)
+    trees = [chat(f"Tree {n}?", "Yes.", f"Branch {branch}?", "No.") for n in range(50) for branch in range(3)]
+    train, val, _ = prepared("--overwrite", input=write_jsonl(chats, trees), val_fraction=0.1)
+    assert not set(re.findall(r"Tree \d+", "".join(train))) & set(re.findall(r"Tree \d+", "".join(val)))
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_reply_that_is_marked_as_bad_is_stored_and_not_listed(prepared, tmp_path, workers):
+    chats = [chat(f"Why {n}?", "Wrong.", "Again.", "Right, then.") for n in range(20)]
+    for each in chats:
+        each["messages"][1]["loss"] = False
+    train, _, _ = prepared(input=write_jsonl(tmp_path / "a.jsonl", chats), workers=workers)
+    replies = np.fromfile(tmp_path / "d" / "train_00000.replies", "<i8").reshape(-1, 4)
+    assert "Wrong." in train[0] and replies[:, 3].tolist() == [len("Right, then.")] * len(train)
+
+
+def test_without_a_size_the_vocabulary_and_the_validation_text_follow_from_the_text(prepared, tmp_path):
+    source, sizes = Path(sysconfig.get_path("stdlib"), "pydoc_data", "topics.py").read_text("utf-8"), []
+    for length in (4000, 200_000):
+        _, val, _ = prepared("--overwrite", input=write_text(tmp_path / "a.txt", [source[:length]]))
+        sizes.append(meta_of(tmp_path / "d")["vocab_size"])
+        assert len(val[0]) == pytest.approx(max(400, length / 100), abs=1)
+    assert sizes[0] <= 320 and 512 <= sizes[1] <= 1024
+    prepared("--overwrite", input=tmp_path / "a.txt", vocab_size=2000)
+    assert meta_of(tmp_path / "d")["vocab_size"] == 2000
+
+
+def test_a_dataset_that_was_made_with_the_last_releases_defaults_is_up_to_date(prepared, tmp_path):
+    (tmp_path / "a.txt").write_text("A short text, which is all that there is.")
+    prepared(input=tmp_path / "a.txt")
+    meta = meta_of(tmp_path / "d")
+    meta["fingerprints"]["recipe"] = "ea8eed52219d19f7491ed6e8adb1eacf"  # as that release wrote it
+    (tmp_path / "d" / "meta.json").write_text(json.dumps(meta))
+    assert "up to date" in prepared(input=tmp_path / "a.txt")[2]
 
 
 def test_max_tokens_caps_the_training_split(corpus, tmp_path):
@@ -206,7 +304,7 @@ def test_ids_above_65535_are_stored_in_32_bits_trained_on_and_scored(tmp_path):
         "val_input": write_text(tmp_path / "v.txt", stories(1, 1)),
     }
     run("prepare.py", **texts, out_dir=tmp_path / "d", tokenizer=tmp_path / "tokenizer.json")
-    assert (meta_of(tmp_path / "d")["format"], meta_of(tmp_path / "d")["dtype"]) == (2, "uint32")
+    assert (meta_of(tmp_path / "d")["format"], meta_of(tmp_path / "d")["dtype"]) == (FORMAT, "uint32")
     ids = np.fromfile(tmp_path / "d" / "train_00000.bin", "<u4").tolist()
     assert ids == [index for text in stories(60) for index in [0, *theirs.encode(text).ids]]
     train(tmp_path / "d", tmp_path / "run", max_iters=1, n_embd=8, eval_iters=1)
@@ -218,16 +316,13 @@ def test_ids_above_65535_are_stored_in_32_bits_trained_on_and_scored(tmp_path):
 def test_up_to_date_means_that_the_shards_were_checked(corpus, tmp_path):
     settings = {"input": corpus, "out_dir": tmp_path, "vocab_size": 330}
     run("prepare.py", **settings)
-    assert (meta_of(tmp_path)["format"], meta_of(tmp_path)["dtype"]) == (1, "uint16")
+    assert (meta_of(tmp_path)["format"], meta_of(tmp_path)["dtype"]) == (FORMAT, "uint16")
     with open(tmp_path / "train_00000.bin", "r+b") as shard:
         shard.seek(1000)
         shard.write(bytes(400))
     Process("prepare.py", **settings).is_refused("train_00000.bin", "damaged", "--overwrite")
     start_training(tmp_path, tmp_path / "run").is_refused("train_00000.bin", "damaged")
-    meta = meta_of(tmp_path)
-    for entry in meta["shards"]:  # the first release wrote none
-        del entry["crc32"]
-    (tmp_path / "meta.json").write_text(json.dumps(meta))
+    (tmp_path / "meta.json").write_text(json.dumps(meta_of(tmp_path)).replace("crc32", "none"))
     Process("prepare.py", **settings).is_refused("damaged", "--overwrite")
 
 
@@ -251,7 +346,7 @@ def test_what_was_read_is_shown_and_recorded_without_escape_sequences(tmp_path):
         tokenizer="char",
         vocab_size=300,
     )
-    assert "as jsonl: the field page.body" in process.err and stories(1)[0][:15] in process.err
+    assert "as jsonl: documents from page.body" in process.err and stories(1)[0][:15] in process.err
     assert "\x1b" not in process.err + process.out and "--vocab_size has no effect" in process.err
     assert f"--dataset={out_dir}" in shlex.split(process.out.splitlines()[-1])
     (layout,) = meta_of(out_dir)["read"]["input"]

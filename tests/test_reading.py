@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import shutil
 
 import pandas
 import pyarrow
@@ -13,7 +14,7 @@ import pytest
 from helpers import stories
 
 from parts.errors import UserError
-from parts.text import json_records, records
+from parts.text import records
 from parts.text.reading import Reader, Reading
 
 DOCUMENTS = [
@@ -74,7 +75,7 @@ FILES = {
 
 
 def read(path, **options):
-    reader, documents = Reader(str(path), Reading(**options)), []
+    reader, documents = Reader(str(path), Reading(**options), "train"), []
     for chunk in reader.chunks():
         documents.append(chunk.text if chunk.first else documents.pop() + chunk.text)
     return documents, +reader.skipped
@@ -94,7 +95,12 @@ def test_what_is_skipped_is_counted_and_files_are_named(tmp_path, capsys):
         "empty.txt": b"",
     }.items():
         (tmp_path / name).write_bytes(data)
-    counts = {"records without text": 4, "blank documents": 2, "hidden files or folders": 1, "binary files": 1}
+    counts = {
+        "records without text": 5,
+        "blank documents": 1,
+        "hidden files or folders": 1,
+        "files that are not text": 1,
+    }
     assert read(tmp_path) == (DOCUMENTS, counts)
     said = capsys.readouterr().err
     assert "image.png" in said and ".hidden" in said
@@ -122,7 +128,7 @@ def test_folders_and_globs_are_read_in_a_fixed_order(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n{"text": "\xe9"}', "line 2: undecodable", ["a"]),
         ("a.jsonl", b'{"text": "a"}\n{"text": "\\ud83d"}', "line 2: half of", ["a"]),
         ("a.jsonl", b'{"text": "a"}\n{"text": 7}', "line 2: .*int", ["a"]),
-        ("a.json", b'{"notes": [{"text": "a"}, {"text": "b"}, {"text": {"c": 1}}]}', "record 3 .*dict", ["a", "b"]),
+        ("a.json", b'{"notes": [{"text": "a"}, {"text": "b"}, {"text": {"c": 1}}]}', "record 3: .*dict", ["a", "b"]),
         ("a.txt", "\u4e2d\u6587".encode("gbk"), "not UTF-8. Name the file's --encoding, or", None),
         ("a.txt", LFS_POINTER, "this is a Git LFS pointer.*git lfs pull", None),
         ("a.parquet", LFS_POINTER, "this is a Git LFS pointer", None),
@@ -131,13 +137,14 @@ def test_folders_and_globs_are_read_in_a_fixed_order(tmp_path):
         ("a.csv", b'id,text\n1,a\n2,"b\n3,d', "line 3: invalid CSV", ["a"]),
         ("a.csv", b"this line is no header\nnor is this one here", "not a header", None),
         ("a.json", b'[{"text": "a"},\n{"text": b}]', "line 2: invalid JSON", None),
-        ("a.json", b'[{"text": "a"}', "never ends", None),
-        ("a.json", b'[{"q": "why so", "a": "just so"}]', "--text_field.*q, a", None),
+        ("a.json", b'[{"text": "a"}', "line 1: invalid JSON", None),
+        ("a.json", b"[" * 10**5, "nested too deeply", None),
+        ("a.jsonl", b'{"text": "a"}\n' + b"[" * 10**5, "line 2: .*nested too deeply", ["a"]),
         ("a.txt.gz", gzip.compress(PLAIN.encode())[:-20], "cannot read .*a.txt.gz", None),
         ("a.parquet", parquet()[:-20], "cannot read .*a.parquet", None),
-        ("a.pdf", bytes(range(256)), "is not text", None),
+        ("a.dat", bytes(range(256)), "is not text", None),
     ],
-    ids=range(19),
+    ids=range(20),
 )
 def test_faults_are_named_with_their_place(tmp_path, name, data, message, when_skipping):
     (tmp_path / name).write_bytes(data)
@@ -155,7 +162,7 @@ def test_encoding_and_text_field_can_be_named(tmp_path):
         read(tmp_path / "a.csv", text_field="body")
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "array.json", "a.csv"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
 def test_a_record_beyond_the_limit_is_refused(tmp_path, monkeypatch, name):
     monkeypatch.setattr(records, "MAX_RECORD_CHARS", 100_000)
     (tmp_path / name).write_bytes(FILES[name])
@@ -185,8 +192,6 @@ LAYOUTS = {
     "nested.jsonl": lines(each(lambda text, n: {"url": f"https://example.org/{n}", "article": {"words": text}})),
     "titled.jsonl": lines(TITLED),
     "mime.jsonl": lines(each(lambda text, n: {"content": "text/html", "body": text})),
-    "caption.jsonl": lines(each(lambda text, n: {"text": f"Tale {n}", "body": text})),
-    "with html.jsonl": lines(each(lambda text, n: {"html": f"<p class='a b'>{text}</p>" * 5, "text": text})),
     "hashes.jsonl": lines(each(lambda text, n: {"sha": f"a{n}" * 200, "tags": ["old", "tale"], "tale": text})),
     "parts.json": json.dumps(
         {
@@ -246,7 +251,7 @@ CODE = ["def f():\n\treturn 1", 'say("a\tb")']
         ("a.jsonl", lines(each(lambda text, n: {"text": text, "by": "a small script"}, SUMS)), "", {}, SUMS),
         ("a.jsonl", lines(each(lambda text, n: {"name": f"heat shock {n}", "seq": text}, PROTEINS)), "", {}, PROTEINS),
         ("a.jsonl", lines(each(lambda text, n: {"id": f"x{n}", "who": text}, WORDS)), "", {}, WORDS),
-        ("a.jsonl", lines(HALVES), "a.left has 50% .*right has 50%", {"text_field": "a.left"}, TALES),
+        ("a.jsonl", lines(HALVES), "--text_field=a.left", {"text_field": "a.left"}, TALES),
         ("a.jsonl", lines(HALVES), "", {"text_field": "right,A.Left"}, [f"{t.upper()}\n\n{t}" for t in TALES]),
         ("a.jsonl", lines(each(lambda _, n: {"id": f"c_{n}", "set": "train", "ids": [n]})), "cannot tell", None, None),
         (
@@ -299,36 +304,66 @@ def test_what_could_be_misread_is_read_rightly_or_asked_about(tmp_path, name, da
 
 def test_text_that_was_split_into_words_is_read_only_when_named(tmp_path):
     (tmp_path / "a.jsonl").write_text(lines(each(lambda text, n: {"id": n, "tokens": text.split()})))
-    with pytest.raises(UserError, match="single words.*--text_field=tokens"):
+    with pytest.raises(UserError, match="(?s)single words.*--text_field=tokens"):
         read(tmp_path / "a.jsonl")
     assert read(tmp_path / "a.jsonl", text_field="tokens")[0] == [text.replace(" ", "\n") for text in TALES]
 
 
-def test_a_wrapped_list_may_be_longer_than_a_record(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD_CHARS", 2**21)
-    monkeypatch.setattr(json_records, "_HELD_CHARS", 2**16)
-    many, path = TITLED * 1000, tmp_path / "a.json"
-    for wrapped in ({"v": 1, "data": many, "n": 2}, {"a": {"b": many}}, {"name": "Tales", "tales": TALES * 1000}):
-        path.write_text(json.dumps(wrapped))
-        assert path.stat().st_size > 2**21 and read(path)[0] == TALES * 1000
-    path.write_text(json.dumps({"test": many[1:], "train": many}))
-    with pytest.raises(UserError, match="both test and train"):
-        read(path)
-    assert read(path, text_field="train.body")[0] == TALES * 1000
+@pytest.mark.parametrize("name", ["a.json", "a.json.gz"])
+def test_a_json_document_beyond_the_limit_is_refused_with_the_way_to_json_lines(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(records, "MAX_JSON_BYTES", 100_000)
+    (tmp_path / name).write_bytes((gzip.compress if name.endswith("gz") else bytes)(FILES["wrapped.json"]))
+    with pytest.raises(UserError, match="one JSON document of over.*JSON Lines"):
+        read(tmp_path / name)
 
 
-def test_a_larger_test_split_is_never_read_in_place_of_train(tmp_path, monkeypatch):
-    path, others = tmp_path / "a.json", [{"body": tale} for tale in stories(2000, 7)]
+def test_a_larger_test_split_is_never_read_in_place_of_train(tmp_path):
+    path, others = tmp_path / "a.json", [{"body": tale} for tale in stories(100, 7)]
     for splits in ({"train": TITLED, "test": others}, {"test": others, "train": TITLED}):
         path.write_text(json.dumps(splits))
-        assert read(path)[0] == read(path, text_field="body")[0] == TALES
-    monkeypatch.setattr(json_records, "_HELD_CHARS", 2**16)  # too long to hold, so train is seen too late
-    path.write_text(json.dumps({"test": others * 10, "train": TITLED}))
-    for options in ({}, {"text_field": "body"}):
-        with pytest.raises(UserError, match="both test and train"):
-            read(path, **options)
-    path.write_text(json.dumps({"train": {"name": "some tales", "data": TITLED * 1000}}))
-    assert read(path)[0] == TALES * 1000
+        assert read(path)[0] == read(path, text_field="body")[0] == read(path, text_field="train.body")[0] == TALES
+
+
+def folder_of(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("names", "trained_on", "validation"),
+    [
+        ("train.txt valid.txt test.txt", "train.txt", "valid.txt"),
+        ("wiki.train.raw wiki.dev.raw wiki.test.raw more.txt", "more.txt wiki.train.raw", "wiki.dev.raw"),
+        ("en/Train/a.md en/val/a.md en/test/a.md", "en/Train/a.md", "en/val/a.md"),
+        ("data.txt test-00001.txt the_test_pilot.txt README.md LICENSE", "data.txt the_test_pilot.txt", ""),
+        ("test/a.txt test/b.txt", "test/a.txt test/b.txt", ""),
+        ("README.md", "README.md", ""),
+        ("README.md a.json setup.py test.py train.py", "README.md a.json setup.py test.py train.py", ""),
+    ],
+)
+def test_each_file_of_a_folder_is_placed_or_named(tmp_path, capsys, names, trained_on, validation):
+    folder = folder_of(tmp_path, {name: name for name in names.split()})
+    assert read(folder)[0] == trained_on.split()
+    said, files = capsys.readouterr().err, Reader(str(folder), Reading()).files
+    assert [file.path for file in files if file.split == "val"] == [folder / name for name in validation.split()]
+    assert all(f"skipping {folder / name}" in said for name in set(names.split()) - {validation, *trained_on.split()})
+
+
+def test_a_script_beside_data_does_not_make_a_checkout(tmp_path):
+    assert read(folder_of(tmp_path, {"make.py": "print(1)", "a.json": json.dumps(TITLED)}))[0] == TALES
+
+
+def test_archives_and_documents_are_called_what_they_are_whatever_the_flags(tmp_path):
+    folder = folder_of(tmp_path / "in", {"a.txt": "Some text."})
+    kinds = {shutil.make_archive(tmp_path / "a", kind, folder): "an archive" for kind in ("zip", "tar", "gztar")}
+    kinds[shutil.copy(tmp_path / "a.zip", tmp_path / "a.xlsx")] = "a spreadsheet"
+    kinds[folder_of(tmp_path, {"a.txt": "%PDF-1.4\n1 0 obj"}) / "a.txt"] = "a PDF"
+    for path, kind in kinds.items():
+        for options in ({}, {"skip_bad": True, "encoding": "latin-1", "format": "text"}, {"format": "csv"}):
+            with pytest.raises(UserError, match=f"this is {kind}"):
+                read(path, **options)
 
 
 def test_arrow_files_and_saved_datasets(tmp_path, capsys):
@@ -354,7 +389,7 @@ def test_a_flag_without_effect_is_mentioned(tmp_path, capsys, name, options):
     assert f"--{next(iter(options))} has no effect" in capsys.readouterr().err
 
 
-def test_whitespace_of_any_length_is_kept_within_a_document_and_dropped_beside_a_separator(tmp_path):
+def test_long_whitespace_is_kept_within_a_document_and_dropped_beside_a_separator(tmp_path):
     gap = " \n" * 1_200_000
     (tmp_path / "a.txt").write_text(f"{gap}a{gap}b{gap}<|endoftext|>{gap}<|endoftext|>c{gap}")
     assert read(tmp_path / "a.txt") == ([f"{gap}a{gap}b", f"c{gap}"], {"blank documents": 1})

@@ -9,13 +9,15 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from itertools import compress
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from parts.data.conversations import encode_turns
 from parts.data.shards import token_type
 from parts.errors import UserError
-from parts.text.documents import Chunk, Turn
+from parts.text.documents import Chunk
 from parts.tokenizers.base import Tokenizer
 from parts.tokenizers.loading import load_tokenizer
 
@@ -35,13 +37,13 @@ def encode_chunk(tokenizer: Tokenizer, chunk: Chunk, special_tokens: bool = Fals
     """A document gets the boundary before it, and a conversation whatever its template writes."""
     dtype = token_type(tokenizer.vocab_size)
     if chunk.turns:
-        from parts.data.conversations import encode_turns
-
         try:
             ids, replies = encode_turns(tokenizer, chunk.turns)
         except UserError as error:
             return Encoded(np.zeros(0, dtype), fault=str(error).rstrip("."))
-        return Encoded(ids.astype(dtype), replies)
+        if chunk.learnt and len(chunk.learnt) != len(replies):
+            return Encoded(np.zeros(0, dtype), fault="the chat template joins a reply to one that is not to be learnt")
+        return Encoded(ids.astype(dtype), list(compress(replies, chunk.learnt)) if chunk.learnt else replies)
     ids = tokenizer.encode(chunk.text, chunk.first, special_tokens)
     if not chunk.first or tokenizer.boundary_id is None:
         return Encoded(ids.astype(dtype))
@@ -73,7 +75,7 @@ def encode_all(
     try:
         with ProcessPoolExecutor(workers, spawn, _start_worker, (tokenizer.kind, tokenizer.blob)) as pool:
             for batch in _batched(items):
-                chunks = [(chunk.text, chunk.first, chunk.turns) for _, chunk in batch]
+                chunks = [(chunk.text, chunk.first, chunk.turns, chunk.learnt) for _, chunk in batch]
                 pending.append((batch, pool.submit(_encode_batch, chunks, special_tokens)))
                 if len(pending) > 2 * workers:
                     yield from finish_oldest()
@@ -111,11 +113,11 @@ def _leave_with_parent() -> None:
         os._exit(1)
 
 
-def _encode_batch(chunks: list[tuple[str, bool, tuple[Turn, ...]]], special_tokens: bool) -> _EncodedBatch:
+def _encode_batch(chunks: list[tuple], special_tokens: bool) -> _EncodedBatch:
     """Plain tuples and a single array, since many small objects are slow to send."""
     encoded = [
-        encode_chunk(_worker_tokenizer, Chunk(text, first, turns=turns), special_tokens)
-        for text, first, turns in chunks
+        encode_chunk(_worker_tokenizer, Chunk(text, first, turns=turns, learnt=learnt), special_tokens)
+        for text, first, turns, learnt in chunks
     ]
     details = [(len(ids), replies, fault) for ids, replies, fault in encoded]
     return np.concatenate([each.tokens for each in encoded]), details

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from parts.data.conversations import Conversations
 from parts.data.encoding import encode_chunk
 from parts.data.shards import Shard, Tokens, token_type
 from parts.errors import note
@@ -32,8 +33,6 @@ def tokenize(reader: Reader, tokenizer: Tokenizer, path: Path) -> Tokens:
         note(f"skipped {reason}: {number:,}")
     shards = [Shard(path, token_type(tokenizer.vocab_size))] if count else []
     if replies:
-        from parts.data.conversations import Conversations
-
         return Conversations(shards, tokenizer, np.array(replies))
     return Tokens(shards, tokenizer, size)
 

@@ -11,6 +11,7 @@ from parts.checkpoint import existing_tokenizer
 from parts.data.batches import Batch, Data
 from parts.data.encoding import encode_chunk
 from parts.data.shards import Source, Tokens
+from parts.data.validation import Document
 from parts.errors import UserError, note
 from parts.files import Checkpoint
 from parts.processes import World
@@ -45,7 +46,7 @@ class _Stream:
 
     def __init__(self, name: str, tokenizer: Tokenizer, cfg: DataSettings, world: World, commit: str = "") -> None:
         self.name, self.tokenizer, self.cfg, self.world = name, tokenizer, cfg, world
-        self.reader = Reader(name, Reading(cfg.text_field), commit=commit)
+        self.reader = Reader(name, Reading(cfg.text_field), "train", commit)
         self.commit = self.reader.hub.commit if self.reader.hub else ""
         self.held_out: set[int] = set()
         self.whole_files = False  # deal out whole files, as the first release's runs do
@@ -58,8 +59,8 @@ class _Stream:
             if document[0].turns:
                 raise UserError(f"{self.name} holds conversations, which are not streamed. Give it to prepare.py.")
             if number % 10 == 0:
-                self.held_out.add(document[0].identity())
-            split = "val" if document[0].identity() in self.held_out else "train"
+                self.held_out.add(Document.of(document[0]).identity)
+            split = "val" if Document.of(document[0]).identity in self.held_out else "train"
             if counts[split] <= wanted_tokens:
                 tokens[split].append(_encode(document, self.tokenizer))
                 counts[split] += len(tokens[split][-1])
@@ -73,7 +74,7 @@ class _Stream:
             )
         train = Tokens([np.concatenate(tokens["train"])], self.tokenizer, sizes["train"])
         val = Tokens([np.concatenate(tokens["val"])], self.tokenizer, sizes["val"])
-        return Source(self.name, "", train, val, f"{self.reader.file_count} {sum(self.held_out) % 2**64:x}")
+        return Source(self.name, "", train, val, f"{len(self.reader.parts)} {sum(self.held_out) % 2**64:x}")
 
     def seek(self, place: list[int]) -> None:
         """A place is the epoch, share and document at which a block begins, and an offset into that block."""
@@ -100,7 +101,7 @@ class _Stream:
 
     def _shares(self, epoch: int) -> list[_Share]:
         """The files are shuffled and laid end to end, and each process takes an equal stretch of their bytes."""
-        rank, size, count = self.world.rank, self.world.size, self.reader.file_count
+        rank, size, count = self.world.rank, self.world.size, len(self.reader.parts)
         files = random.Random(f"{self.cfg.seed} {epoch}").sample(range(count), count)
         if count < size:
             return [_Share(file, rank / size, (rank + 1) / size) for file in files]
@@ -116,7 +117,7 @@ class _Stream:
         return shares
 
     def _lot(self, number: int) -> float:
-        if self.reader.file_count < self.world.size:  # all read every file, and take turns
+        if len(self.reader.parts) < self.world.size:  # all read every file, and take turns
             return (number % self.world.size + 0.5) / self.world.size
         return number * _GOLDEN_RATIO % 1
 
@@ -141,7 +142,7 @@ class _Stream:
         block, block_tokens = [], 0
         for document in _documents(self.reader.chunks_of_file(share.file, start)):
             number = document[0].bookmark[1]
-            if share.low <= self._lot(number) < share.high and document[0].identity() not in self.held_out:
+            if share.low <= self._lot(number) < share.high and Document.of(document[0]).identity not in self.held_out:
                 block.append(_encode(document, self.tokenizer))
                 block_tokens += len(block[-1])
             if block_tokens >= _BLOCK_TOKENS:

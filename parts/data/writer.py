@@ -1,9 +1,12 @@
 """Building a dataset in a hidden folder, which can be taken up again, and moving it into place once it is whole."""
 
+import hashlib
 import json
 import os
+import re
 import shutil
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TypedDict
 
@@ -11,38 +14,83 @@ import numpy as np
 
 from parts.data.datasets import FORMAT
 from parts.data.encoding import Encoded
-from parts.data.meta import SPLITS, Counts, Domain, Meta, ShardEntry, blocks_of, files_of, fingerprint_of
 from parts.data.shards import token_type
-from parts.data.survey import check_domain_count
+from parts.data.validation import check_domain_count
 from parts.errors import UserError
 from parts.files import replacing
 from parts.text.documents import Bookmark, Chunk
-from parts.text.files import DATASET_FILE
-from parts.text.reading import Layout
 from parts.tokenizers.base import Tokenizer
 from parts.tokenizers.loading import FILE_NAMES, load_tokenizer
+
+SPLITS = ("train", "val")
+DATASET_FILE = re.compile(
+    r"(train|val)_\d{5,}\.(bin|replies)|tokenizer\.model|(meta|characters|lengthmax|huggingface|numbers)\.json"
+)
+
+
+class Counts(TypedDict):
+    documents: int
+    tokens: int
+    bytes: int
+
+
+class Domain(TypedDict, total=False):
+    train: Counts
+    val: Counts
+    fingerprint: str
+    begins: str
+
+
+class ShardEntry(TypedDict, total=False):
+    file: str
+    split: str
+    domain: str
+    tokens: int
+    crc32: int
+    replies: int  # rows of the .replies file beside it, in a dataset of conversations
+
+
+class Meta(TypedDict):
+    """meta.json, as docs/formats.md describes it."""
+
+    format: int
+    dtype: str
+    tokenizer: str
+    vocab_size: int
+    vocab_used: int
+    boundary_id: int | None
+    splits: dict[str, Counts]
+    domains: dict[str, Domain]
+    shards: list[ShardEntry]
+    fingerprints: dict[str, str]
+    read: dict[str, list[dict]]
+    versions: dict[str, str]
+    replies: dict[str, int]  # the checksum of each .replies file
 
 
 class Place(TypedDict):
     """A point in the input from which reading can go on."""
 
     bookmark: Bookmark | None
-    offset: int  # characters before it
-    document: int  # the hash of the document that it lies in
-    repeats: int  # training documents dropped so far, as copies of validation documents
+    chars: int  # before it
+    document: list[int]  # the hashes of the document that it lies in
+    offset: int  # within that document
+    copies: list[int]  # of validation text, left out so far: how many, and their characters
 
 
 class State(TypedDict, total=False):
     """All that continuing needs. The keys appear in this order as the work goes on."""
 
+    format: int
     recipe: str
     versions: dict[str, str]  # the commit of each hf: input
     shards: list[ShardEntry]
     domains: dict[str, Domain]
     train_tokens: int
     tokenizer: str
-    read: dict[str, list[Layout]]  # for input and val_input
-    hold_out: dict
+    read: dict[str, list[dict]]  # for input and val_input
+    hold_out: dict  # empty if validation text is given
+    with_validation: list[int]  # the input's files that hold a validation split
     chars: int | None
     place: Place
     meta: Meta
@@ -72,7 +120,8 @@ class ShardWriter:
                 f"{out_dir} already holds a dataset ({taken[0]}), made from other text or settings. "
                 "Choose another --out_dir, or replace it with --overwrite."
             )
-        if self.state.get("recipe") != recipe or self.state.get("versions", {}) != versions:
+        begun_with = {"format": FORMAT, "recipe": recipe, "versions": versions}
+        if any(self.state.get(key) != value for key, value in begun_with.items()):
             if self.state and not overwrite:
                 raise UserError(
                     f"{out_dir} holds an unfinished dataset, from other text or settings. "
@@ -80,7 +129,7 @@ class ShardWriter:
                 )
             shutil.rmtree(self.folder, ignore_errors=True)
             self.folder.mkdir()
-            self.state = {"recipe": recipe, "versions": versions, "shards": [], "domains": {}, "train_tokens": 0}
+            self.state = State(format=FORMAT, recipe=recipe, versions=versions, shards=[], domains={}, train_tokens=0)
 
     def begin(self, tokenizer: Tokenizer) -> None:
         with replacing(self.folder / FILE_NAMES[tokenizer.kind]) as file:
@@ -167,17 +216,17 @@ class ShardWriter:
         dtype, used = token_type(tokenizer.vocab_size), np.zeros(tokenizer.vocab_size, bool)
         for shard in self.state["shards"]:
             shard["crc32"] = 0
-            for block in blocks_of(self.folder / shard["file"]):
+            for block in _blocks_of(self.folder / shard["file"]):
                 shard["crc32"] = zlib.crc32(block, shard["crc32"])
                 used[np.frombuffer(block, dtype)] = True
         domains = dict(sorted(self.state["domains"].items()))
         for name, domain in domains.items():
-            domain["fingerprint"] = fingerprint_of(self.folder, self.state["shards"], name)
+            domain["fingerprint"] = _fingerprint_of(self.folder, self.state["shards"], name)
             domain["begins"] = tokenizer.decode(self._first_ids(name, dtype))
-        reply_lists = [name for shard in self.state["shards"] for name in files_of(shard)[1:]]
+        reply_lists = [name for shard in self.state["shards"] for name in _files_of(shard)[1:]]
         fingerprints = {"tokenizer": tokenizer.fingerprint}
         self.state["meta"] = {
-            "format": FORMAT if reply_lists or dtype.name != "uint16" else 1,
+            "format": FORMAT,
             "dtype": dtype.name,
             "tokenizer": tokenizer.kind,
             "vocab_size": tokenizer.vocab_size,
@@ -188,7 +237,7 @@ class ShardWriter:
             "shards": self.state["shards"],
             "fingerprints": fingerprints | {"recipe": self.state["recipe"]},
             "read": self.state["read"],
-            "versions": self.state.get("versions", {}),
+            "versions": self.state["versions"],
             "replies": {name: zlib.crc32((self.folder / name).read_bytes()) for name in reply_lists},
         }
         self.save_state()
@@ -200,7 +249,7 @@ class ShardWriter:
     def publish(self) -> Meta:
         """Replace the earlier dataset, if any. After a kill half-way, running this again completes it."""
         meta = self.state["meta"]
-        names = {name for shard in meta["shards"] for name in files_of(shard)} | {FILE_NAMES[meta["tokenizer"]]}
+        names = {name for shard in meta["shards"] for name in _files_of(shard)} | {FILE_NAMES[meta["tokenizer"]]}
         (self.out_dir / "meta.json").unlink(missing_ok=True)
         for old in self.out_dir.iterdir():
             if DATASET_FILE.fullmatch(old.name) and old.name not in names:
@@ -225,3 +274,39 @@ def _counts(domain: Domain, split: str) -> Counts:
 def _sync(file: IO[bytes]) -> None:
     file.flush()
     os.fsync(file.fileno())
+
+
+def check_content(folder: Path, meta: Meta) -> None:
+    """Read every shard of a finished dataset, and compare it with what was written."""
+    for name, domain in meta["domains"].items():
+        if _fingerprint_of(folder, meta["shards"], name) != domain["fingerprint"]:
+            raise UserError(f"a shard in {folder} is damaged: its checksum differs. Prepare it again with --overwrite.")
+
+
+def _fingerprint_of(folder: Path, shards: list[ShardEntry], domain: str) -> str:
+    digests = {split: hashlib.sha256() for split in SPLITS}
+    for shard in shards:
+        if shard["domain"] == domain:
+            for name in _files_of(shard):
+                for block in _blocks_of(folder / name):
+                    digests[shard["split"]].update(block)
+    return "".join(digest.hexdigest()[:16] for digest in digests.values())
+
+
+def hash_files(prefix: str, paths: list[Path]) -> str:
+    digest = hashlib.sha256(prefix.encode())
+    for path in paths:
+        digest.update(f"{path.stat().st_size} ".encode())
+        for block in _blocks_of(path):
+            digest.update(block)
+    return digest.hexdigest()[:32]
+
+
+def _files_of(shard: ShardEntry) -> list[str]:
+    return [shard["file"], shard["file"].replace(".bin", ".replies")] if "replies" in shard else [shard["file"]]
+
+
+def _blocks_of(path: Path) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        while block := file.read(2**22):
+            yield block

@@ -1,198 +1,182 @@
-"""Recognising records that are conversations, and reading their turns."""
+"""A record's turns, in their many spellings, and the marks that say whether a reply is to be learnt."""
 
-import ast
-import json
-from contextlib import suppress
+import re
+from typing import NamedTuple
 
-from parts.errors import UserError
-from parts.text.documents import Turn
-from parts.text.fields import BrokenRecord, Fields, Record, as_text, plain, value_at
+from parts.text.fields import BrokenRecord, Fields, Record, as_text, is_empty, name_of, names, value_at
 
-_ROLES = dict.fromkeys(("system", "developer"), "system")
-_ROLES |= dict.fromkeys(("user", "human", "prompter"), "user")
-_ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai"), "assistant")
-_ROLE_KEYS = ("role", "from", "speaker", "sender", "author", "type")
-_CONTENT_KEYS = ("content", "value", "text", "message", "parts")
-# The names of fields, in the order in which they are preferred.
-_TURN_LISTS = ("messages", "conversations", "conversation")
-_SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction.parts.text")
-_PROMPTS = ("instruction", "prompt", "question", "query", "problem", "input", "inputs", "user", "human", "context")
-_DETAILS = ("input", "context", "passage", "question", "choices", "choices.text", "options")  # these follow the prompt
-_REPLIES = ("output", "completion", "response", "solution", "answer", "targets", "assistant")
+_ROLES = dict.fromkeys(names("system developer"), "system")
+_ROLES |= dict.fromkeys(names("user human prompter"), "user")
+_ROLES |= dict.fromkeys(names("assistant gpt chatgpt bot model ai"), "assistant")
+_ROLE_KEYS = names("role from speaker sender author type")
+_CONTENT_KEYS = names("content value text message parts")
+TURN_KEYS = _ROLE_KEYS + _CONTENT_KEYS
+_SYSTEMS = names("system system_prompt system_message system_instruction")
+
+# The names of marks. A weight or a veto is an order about training. A verdict is about the reply, or is a mere class.
+_WEIGHTS = names("loss loss_weight loss_mask weight sample_weight train trainable training learn keep include use")
+_VETOES = names("rejected skip ignore exclude excluded deleted mask masked bad wrong")
+_VERDICTS = names("label kto_tag correct desirable accepted approved chosen preferred good thumbs_up reward")
+_VERDICTS += names("status quality feedback rating verdict")
+ORDERS = {*_WEIGHTS, *_VETOES}
+_YES, _NO = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
+_NEGATIVE = re.compile(r"0|0\.0|-[\d.]+|no|bad|wrong|rejected|negative|incorrect|undesirable|(thumbs.?)?down")
+_END_MARK = re.compile(r"(\s*(</s>|<eos>|<end_of_turn>|<[|\uff5c][^<>\s]*(end|eot|eos)[^<>\s]*>))+\s*\Z", re.I)
 
 
-def _first_of(turn: Record, keys: tuple[str, ...]) -> object:
-    members = {plain(key): value for key, value in turn.items()}
+class Said(NamedTuple):
+    role: str
+    text: str
+    learnt: bool = True
+
+
+class SeveralReplies(BrokenRecord):
+    """A list stands where one reply should."""
+
+
+def says_to_learn(path: str, value: object) -> bool | None:
+    """True for a field that is no mark, and None for a mark whose meaning is not certain."""
+    name = name_of(path).removeprefix("is").removeprefix("should")
+    if (name not in ORDERS and name not in _VERDICTS) or is_empty(value):
+        return True
+    word = str(value).strip().lower()
+    if name in _VETOES:
+        return word not in _YES
+    if name in _WEIGHTS:
+        return word in _YES if word in _YES + _NO else None
+    return None if _NEGATIVE.fullmatch(word) else word != "false"
+
+
+def _is_learnt(turn: Record) -> bool:
+    verdicts = {key: says_to_learn(key, value) for key, value in turn.items()}
+    for key in (key for key in turn if verdicts[key] is None):
+        raise BrokenRecord(f"a reply has the {key} {turn[key]!r:.50}, and can only be learnt or not: true or false")
+    return all(verdicts.values())
+
+
+def _first_of(turn: object, keys: list[str]) -> object:
+    members = {name_of(key): value for key, value in turn.items()} if isinstance(turn, dict) else {}
     return next((members[key] for key in keys if members.get(key) is not None), None)
 
 
-def _has_known_role(turn: Record) -> bool:
-    return plain(_first_of(turn, _ROLE_KEYS)) in _ROLES
+def role_of(turn: object) -> str | None:
+    return _ROLES.get(name_of(str(_first_of(turn, _ROLE_KEYS))))
 
 
-def _has_usual_keys(turn: Record) -> bool:
-    return turn.keys() >= {"role", "content"} or turn.keys() >= {"from", "value"}
-
-
-def _is_turn(item: object) -> bool:
-    if not isinstance(item, dict):
-        return False
-    return _has_usual_keys(item) or (_has_known_role(item) and _first_of(item, _CONTENT_KEYS) is not None)
-
-
-def turn_list(value: object) -> list | None:
-    """`value` as a list of turns, if it is one. A table's cell holds it as text, and Parquet may hold it by columns."""
-    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError):
-                return turn_list(parse(value))
-    if isinstance(value, dict) and value and all(isinstance(column, list) for column in value.values()):
+def turn_list(value: object) -> list:
+    """`value` as a list of turns; empty if it is none. It may be one turn alone, or be stored by columns."""
+    if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
         value = [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=False)]
-    return value if isinstance(value, list) and 2 * sum(map(_is_turn, value)) >= max(1, len(value)) else None
+    items = value if isinstance(value, list) else [value]
+    return items if any(role_of(item) and _first_of(item, _CONTENT_KEYS) is not None for item in items) else []
 
 
-def _turn_lists(record: Record, prefix: str = "") -> list[str]:
-    paths = []
-    for key, value in record.items():
-        turns = [turn for turn in turn_list(value) or [] if isinstance(turn, dict)]
-        roles = {_ROLES.get(plain(_first_of(turn, _ROLE_KEYS))) for turn in turns}
-        is_usual = any(_has_usual_keys(turn) and _has_known_role(turn) for turn in turns)
-        if turns and (plain(key) in _TURN_LISTS or is_usual or roles >= {"user", "assistant"}):
-            paths.append(f"{prefix}{key}")
-        elif isinstance(value, dict):
-            paths += _turn_lists(value, f"{prefix}{key}.")
-    return paths
-
-
-def conversation_fields(records: list[Record], fields: Fields, asked: list[str]) -> list[str]:
-    """The fields that make up each record's conversation, in order; none if the records are not conversations."""
-
-    def first_present(names: tuple[str, ...]) -> list[str]:
-        return [path for name in names for path in fields.strings if plain(path) == name and fields.sizes[path]][:1]
-
-    lists = list(dict.fromkeys(path for record in records for path in _turn_lists(record)))
-    if asked:
-        return asked if set(map(plain, asked)) & set(map(plain, lists)) else []
-    system, prompt, reply = first_present(_SYSTEMS), first_present(_PROMPTS), first_present(_REPLIES)
-    if usual := [path for name in _TURN_LISTS for path in lists if plain(path) == name]:
-        lists = usual[:1]
-    elif lists == ["history"] and prompt and reply:  # it leads up to them
-        lists = []
-    if {"prompt", "completion"} <= set(lists):
-        return ["prompt", "completion"]
-    if len(lists) > 1:
-        raise UserError(
-            f"the records of {fields.source} hold several conversations ({', '.join(lists)}). "
-            "Name one with --text_field, or several to join, with commas between."
-        )
-    if lists:
-        return system + lists + (reply if all(_awaits_reply(value_at(r, lists[0])) for r in records) else [])
-    if all(len(record) <= 3 and _has_usual_keys(record) and _has_known_role(record) for record in records):
-        raise UserError(
-            f'each record of {fields.source} is a single turn. Save a conversation as {{"messages": [TURN, ...]}}, '
-            "or read the turns as plain documents by naming their --text_field."
-        )
-    if not (prompt and reply) or _holds_ids(fields, prompt[0]) or _has_other_text(records, fields, reply[0]):
-        return []
-    history = ["history"] if any(isinstance(record.get("history"), list) for record in records) else []
-    details = [path for name in _DETAILS for path in fields.strings if plain(path) == name and path not in prompt]
-    return system + history + prompt + details + reply
-
-
-def _holds_ids(fields: Fields, path: str) -> bool:
-    """Such as a problem called p001, beside its solution."""
-    return not fields.weights[path] and all(name.replace("-", "_").isidentifier() for name in fields.strings[path])
-
-
-def _awaits_reply(value: object) -> bool:
-    turns = [turn for turn in turn_list(value) or [] if isinstance(turn, dict)]
-    return not turns or _ROLES.get(plain(_first_of(turns[-1], _ROLE_KEYS))) != "assistant"
-
-
-def refuse_unknown_layout(path: str, records: list[Record], fields: Fields) -> None:
-    """A field that seems to be the text may be one side of a conversation, or all of it without the roles."""
-    names = plain(path).split(".")
-    is_turns = names[0] in _TURN_LISTS and any(isinstance(value_at(record, names[0]), list) for record in records)
-    has_prompt = any(plain(other).split(".")[-1] in _PROMPTS and weight for other, weight in fields.weights.items())
-    is_reply = names[-1] in (*_REPLIES, "chosen") or names[0] in ("answers", "responses")
-    if is_turns or (has_prompt and is_reply):
-        raise UserError(
-            f"{fields.source} seems to hold conversations, in none of the layouts of docs/data.md. "
-            f"Save it in one of those, or read plain text with --text_field. {fields.listing()}"
-        )
-
-
-def _has_other_text(records: list[Record], fields: Fields, reply: str) -> bool:
-    """Whether a field called text is a document of its own, and not the same exchange written out."""
-    name = fields.named_text()
-    if name is None or not fields.sizes[name]:
-        return False
-    repeats = [str(value_at(r, reply)).strip() in str(value_at(r, name)) for r in records]
-    return sum(repeats) < len(repeats) / 2 or fields.sizes[name] > 10 * fields.sizes[reply] + 500 * len(records)
-
-
-def _with_rare_fields(record: Record, paths: list[str]) -> list[str]:
-    """The first records, from which `paths` were chosen, may have had no system prompt or no input."""
-    others = [key for key, value in record.items() if key not in paths and isinstance(value, str | list)]
-    system = [key for key in others if plain(key) in _SYSTEMS]
-    is_pair = plain(paths[-1]) in _REPLIES and not any(turn_list(value_at(record, path)) for path in paths)
-    details = [key for key in others if is_pair and plain(key) in ("input", "context")]
-    return system + paths[:-1] + details + paths[-1:]
-
-
-def read_turns(record: Record, paths: list[str]) -> tuple[Turn, ...]:
-    """The conversation up to its last reply."""
-    turns: list[Turn] = []
-    prompt: list[str] = []
-    for path in _with_rare_fields(record, paths):
-        name, value = plain(path), value_at(record, path)
-        if value is None or value == "" or value == []:
-            continue
-        if listed := turn_list(value):
-            turns += [("user", "\n\n".join(prompt))] if prompt else []
-            prompt = []
-            turns += [_read_turn(item, number) for number, item in enumerate(listed, 1)]
-        elif name == "history":
-            if not isinstance(value, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in value):
-                raise BrokenRecord("its history is not a list of [prompt, reply] pairs")
-            for question, answer in value:
-                turns += [("user", as_text(question)), ("assistant", as_text(answer))]
-        elif name in _SYSTEMS:
-            turns.append(("system", as_text(value)))
-        elif name in _PROMPTS + _DETAILS:
-            if as_text(value) not in prompt:  # some sets hold it under two names
-                prompt.append(as_text(value))
-        elif name in _TURN_LISTS:
-            raise BrokenRecord(f"its {path} is not a list of turns, each with a role and a content")
-        else:
-            turns += [("user", "\n\n".join(prompt))] if prompt else []
-            prompt = []
-            turns.append(("assistant", as_text(value)))
-    if len(turns) > 1 and turns[0][0] == turns[1][0] == "system":  # given both as a field and as a turn
-        del turns[0]
-    while turns and turns[-1][0] != "assistant":
-        turns.pop()
-    if not turns:
+def turns_of(record: Record, fields: Fields) -> list[Said]:
+    """The conversation as far as there is something to learn; empty if all its replies are marked as bad."""
+    turns = _all_turns(record, fields)
+    if len(turns) > 1 and turns[0].role == turns[1].role == "system":  # given both as a field and as a turn
+        turns[:2] = [Said("system", _joined([turns[0].text, turns[1].text]))]
+    replies = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
+    if not replies:
         raise BrokenRecord("the conversation has no reply")
-    if all(role != "user" for role, _ in turns):
+    if all(turn.role != "user" for turn in turns[: replies[-1]]):
         raise BrokenRecord("the conversation has no prompt")
-    for number, (role, said) in enumerate(turns, 1):
-        if role == "assistant" and not said.strip():
-            raise BrokenRecord(f"turn {number} is an empty reply")
-    return tuple(turns)
+    for index in replies:
+        if not without_end_mark(*turns[index][:2]).strip():
+            raise BrokenRecord(f"turn {index + 1} is an empty reply")
+    return turns[: max((index + 1 for index in replies if turns[index].learnt), default=0)]
 
 
-def _read_turn(item: object, number: int) -> Turn:
-    role = _first_of(item, _ROLE_KEYS) if isinstance(item, dict) else None
-    if not isinstance(item, dict) or role is None:
-        raise BrokenRecord(f"turn {number} has no role")
-    if plain(role) not in _ROLES:
-        raise BrokenRecord(f"turn {number} has the role {role!r}, which is not system, user or assistant")
-    if item.get("tool_calls"):
-        raise BrokenRecord(f"turn {number} calls a tool, and only text is read")
-    if item.get("weight") == 0 and _ROLES[plain(role)] == "assistant":
-        raise BrokenRecord(f"turn {number} has a weight of 0, but every reply would be learnt")
-    try:
-        return _ROLES[plain(role)], as_text(_first_of(item, _CONTENT_KEYS))
-    except BrokenRecord:
-        raise BrokenRecord(f"turn {number} has no content, or content that is not text") from None
+def _all_turns(record: Record, fields: Fields) -> list[Said]:
+    turns: list[Said] = []
+    for key, value in record.items():
+        if name_of(key) in _SYSTEMS and key not in fields.paths and not is_empty(value):
+            turns.insert(0, Said("system", as_text(value)))
+        elif name_of(key) == "history" and key not in fields.paths and not is_empty(value):
+            turns += _read_turns(turn_list(value), []) or _alternating(value, key)
+    if fields.prompt == fields.reply:
+        return turns + _alternating(value_at(record, fields.prompt[0]), fields.prompt[0])
+    if (outer := _shared_parent(fields)) and isinstance(exchanges := value_at(record, outer), list):
+        inner = Fields(*([path[len(outer) + 1 :] for path in paths] for paths in fields))
+        for exchange in (item for item in exchanges if isinstance(item, dict)):
+            learnt = _is_learnt({key: value for key, value in exchange.items() if key not in inner.paths})
+            turns += [turn._replace(learnt=learnt) for turn in _all_turns(exchange, inner)]
+        return turns
+    within_turns = [path for path in fields.reply if any(path.startswith(outer + ".") for outer in fields.prompt)]
+    for role, paths in (("user", fields.prompt), ("assistant", [p for p in fields.reply if p not in within_turns])):
+        texts: list = []
+        for path in paths:
+            if listed := turn_list(value := value_at(record, path)):
+                turns += [Said(role, _joined(texts))] if texts else []
+                texts, more = [], _read_turns(listed, [inner[len(path) + 1 :] for inner in within_turns])
+                turns = more if turns == more[: len(turns)] else turns + more  # the list may repeat the prompt
+            elif role == "assistant" and (replies := several_at(record, path)):
+                if replies[1:]:
+                    raise SeveralReplies(f"{path} holds several replies")
+                texts += replies
+            elif not is_empty(value):
+                texts.append(value)
+        turns += [Said(role, _joined(texts))] if texts else []
+    return turns
+
+
+def _read_turns(items: list, further_fields: list[str]) -> list[Said]:
+    """`further_fields` of a reply, such as its reasoning, go before its content."""
+    turns = []
+    for number, item in enumerate(items, 1):
+        if not (role := role_of(item)):
+            given = _first_of(item, _ROLE_KEYS)
+            raise BrokenRecord(f"turn {number} has the role {given!r:.50}, which is not system, user or assistant")
+        if item.get("tool_calls") or item.get("function_call"):
+            raise BrokenRecord(f"turn {number} calls a tool, and only text is read")
+        further = [value for path in further_fields if role == "assistant" and (value := value_at(item, path))]
+        try:
+            text = _joined([*further, _first_of(item, _CONTENT_KEYS)])
+        except BrokenRecord:
+            raise BrokenRecord(f"turn {number} has no content, or content that is not text") from None
+        turns.append(Said(role, text, role != "assistant" or _is_learnt(item)))
+    return turns
+
+
+def _alternating(value: object, path: str) -> list[Said]:
+    """From [prompt, reply, prompt, ...] or [[prompt, reply], ...]."""
+    if not isinstance(value, list) or any(isinstance(item, list) and len(item) != 2 for item in value):
+        raise BrokenRecord(f"its {path} is not a list of prompts and replies")
+    texts = [text for item in value for text in (item if isinstance(item, list) else [item])]
+    return [Said(("user", "assistant")[number % 2], _joined([text])) for number, text in enumerate(texts)]
+
+
+def _joined(values: list) -> str:
+    """Each text once, since some datasets hold one under two names."""
+    return "\n\n".join(dict.fromkeys(as_text(value, numbers_too=True) for value in values))
+
+
+def _shared_parent(fields: Fields) -> str:
+    """As dialog is of dialog.question and dialog.answer. If it is a list, each item is an exchange."""
+    parents = {path.partition(".")[0] if re.search(r"\.\D", path) else "" for path in fields.prompt + fields.reply}
+    return parents.pop() if len(parents) == 1 else ""
+
+
+def holder_of(path: str, fields: Fields) -> str:
+    """The field that `fields` read, and that `path` is or lies within; or else nothing."""
+    if path in fields.paths:
+        return path
+    if fields.prompt and {*_SYSTEMS, "history"} & {name_of(path), name_of(path.partition(".")[0])}:
+        return path
+    for field in [*fields.paths, _shared_parent(fields)]:
+        field = re.sub(r"\.\d+", "", field.lower())
+        if field and f"{path.lower()}.".startswith(f"{field}."):
+            return path[: len(field)]
+    return ""
+
+
+def several_at(record: Record, path: str) -> list[str]:
+    """The different strings of a list, such as a good reply and a bad one."""
+    value = value_at(record, path)
+    return list(dict.fromkeys(value)) if isinstance(value, list) and set(map(type, value)) == {str} else []
+
+
+def without_end_mark(role: str, text: str) -> str:
+    """A reply that was formatted for another trainer may spell out its end token. The template writes the real one."""
+    found = _END_MARK.search(text, max(0, len(text) - 100)) if role == "assistant" and ">" in text[-100:] else None
+    return text[: found.start()] if found and "<s>" not in text else text

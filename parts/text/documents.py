@@ -1,14 +1,13 @@
 """Documents as a stream of bounded chunks, so that none has to fit in memory."""
 
-import hashlib
 import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from tempfile import SpooledTemporaryFile
 from typing import NamedTuple
 
 SEPARATOR = "<|endoftext|>"
 CHUNK_CHARS = 2**18
+_HELD_CHARS = 2**22
 _LAST_WORD_END = re.compile(r".*\S(?= )", re.DOTALL)
 
 Bookmark = tuple[int, int, int]  # the file, the documents before this one in it, and the chunks before this one
@@ -21,12 +20,8 @@ class Chunk(NamedTuple):
     domain: str = ""
     bookmark: Bookmark = (0, 0, 0)  # where a reader can begin, to give this chunk first
     turns: tuple[Turn, ...] = ()  # of a conversation, which is always one chunk; `text` is then all that they say
-    where: str = ""  # a conversation's file and line, for messages
-
-    def identity(self) -> int:
-        """64 bits by which a document is known: of its first chunk, or of a conversation's opening prompt."""
-        text = next(said for role, said in self.turns if role == "user").strip() if self.turns else self.text
-        return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big")
+    learnt: tuple[bool, ...] = ()  # of each reply, unless all are
+    where: str = ""  # a record's file and line, for messages
 
 
 def excerpt(text: str, length: int = 100) -> str:
@@ -57,44 +52,16 @@ def split_documents(blocks: Iterable[str]) -> Iterator[Iterator[str]]:
 
 def _numbered_pieces(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
     """Each piece with the number of its document. A blank document is one empty piece."""
-    number, has_text = 0, False
-    # Whitespace waits here until it is known whether a separator follows. There may be any amount of it.
-    with SpooledTemporaryFile(CHUNK_CHARS, "w+", encoding="utf-8", newline="") as whitespace:
-
-        def release() -> Iterator[tuple[int, str]]:
-            whitespace.seek(0)
-            while held := whitespace.read(CHUNK_CHARS):
-                yield number, held
-
-        for block in _with_whole_separators(blocks):
-            for index, piece in enumerate(block.split(SEPARATOR)):
-                if index:
-                    if not has_text:
-                        yield number, ""
-                    number, has_text = number + 1, False
-                if number and not has_text:
-                    piece = piece.lstrip()
-                if body := piece.rstrip():
-                    if not index:
-                        yield from release()
-                    yield number, body
-                    has_text = True
-            if index or body:
-                whitespace.seek(0)
-                whitespace.truncate()
-            whitespace.write(piece[len(body) :])
-        if has_text:
-            yield from release()
-        elif number == 0:
-            yield number, ""
-
-
-def _with_whole_separators(blocks: Iterable[str]) -> Iterator[str]:
-    rest = ""
+    number, has_text, held = 0, False, ""
     for block in blocks:
-        block, rest = rest + block, ""
-        start = block.rfind("<", 1 - len(SEPARATOR))
-        if start >= 0 and SEPARATOR.startswith(block[start:]):
-            block, rest = block[:start], block[start:]
-        yield block
-    yield rest
+        *ended, held = (held + block).split(SEPARATOR)
+        for piece in ended:
+            yield number, piece.strip() if number and not has_text else piece.rstrip()
+            number, has_text = number + 1, False
+        held = held.lstrip() if number and not has_text else held
+        # The end may be the start of a separator, so it waits for the next block, with the whitespace before it.
+        if safe := max(len(held[: -len(SEPARATOR)].rstrip()), len(held) - _HELD_CHARS):
+            yield number, held[:safe]
+            has_text, held = True, held[safe:]
+    if has_text or held or not number:
+        yield number, held if has_text or held.strip() else ""

@@ -1,10 +1,9 @@
-"""Finding input files, telling their format, and opening them whatever their compression."""
+"""Finding input files, telling what each is, and opening them whatever their compression."""
 
 import bz2
 import codecs
 import glob
 import gzip
-import hashlib
 import io
 import json
 import lzma
@@ -12,6 +11,7 @@ import os
 import re
 import sysconfig
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, cast
@@ -21,29 +21,46 @@ from parts.errors import UserError, note
 UNDECODABLE = "\udcff"  # stands in for bytes that do not decode, so that readers can tell in which line they were
 codecs.register_error("wrenlm.mark", lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
 
-DATASET_FILE = re.compile(
-    r"(train|val)_\d{5,}\.(bin|replies)|tokenizer\.model|(meta|characters|lengthmax|huggingface|numbers)\.json"
-)
-_COMPRESSIONS = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
+_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val")
+_COMPRESSIONS = {".gz": gzip, ".gzip": gzip, ".tgz": gzip, ".bz2": bz2, ".xz": lzma, ".zst": None, ".zstd": None}
 _FORMATS = {".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv"}
 _FORMATS |= {".jsonlines": "jsonl", ".parquet": "parquet", ".pq": "parquet", ".arrow": "arrow", ".feather": "arrow"}
+_CONTAINER = rb"PK\x03\x04|\xd0\xcf\x11\xe0"  # zip, and that of the older Office files
+_UNREADABLE = [  # how a file begins, how its name ends, and what it then is
+    (rb"\s*%PDF-", "", "a PDF: extract its text, as with pdftotext"),
+    (_CONTAINER, r"\.(xls.?|ods|numbers)", "a spreadsheet: save it as CSV"),
+    (_CONTAINER + rb"|\{\\rtf", r"\.(docx?|odt|epub|pptx?|pages|rtf)", "a formatted document: save it as plain text"),
+    (rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|\x1f\x8b\x08|(?s:.{257})ustar[\0 ]", "", "an archive: unpack it"),
+    (rb"SQLite format 3\0", "", "a database: export its table as CSV"),
+]
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[sc]e|copying)([-_.].*)?|citation\.cff|(dataset_(infos?|dict)|state)\.json|cache-.*\.arrow", re.I
+)
+_SOURCE_CODE = re.compile(r"\.(py|[cm]?[jt]sx?|c|cc|cpp|cu|h|hpp|rs|go|java|kt|scala|cs|swift|rb|php|lua|jl|r|sh)")
+_PROJECT_FILES = {"package.json", "pyproject.toml", "setup.py", "Cargo.toml", "go.mod", "pom.xml", "CMakeLists.txt"}
 _TWO_JSON_LINES = re.compile(r"[{\[][^\n]*[}\]]\s*\n\s*[{\[]")
 _JSON_RECORD = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')
-_MOST_NAMED = 50
+_MOST_NAMED = 20
 
 
 @dataclass
 class InputFile:
     path: Path
-    format: str  # text, json, jsonl, csv, tsv, parquet, arrow; or binary, which cannot be read
+    format: str  # text, json, jsonl, csv, tsv, parquet or arrow
     encoding: str
+    split: str = ""  # train, val or test, if it was found in a folder of such files
 
     def open_text(self) -> IO[str]:
         """Every line end reads as a newline."""
         return io.TextIOWrapper(open_bytes(self.path), self.encoding, "wrenlm.mark")
 
 
-def standard_library() -> list[InputFile]:
+class _Unreadable(UserError):
+    """A file of a kind that is not read. In a folder it is skipped."""
+
+
+def _standard_library() -> list[InputFile]:
     left_out = {"test", "tests", "idle_test", "site-packages", "dist-packages"}
     paths = []
     for folder, subfolders, names in os.walk(sysconfig.get_path("stdlib")):
@@ -52,25 +69,19 @@ def standard_library() -> list[InputFile]:
     return [InputFile(path, "text", "utf-8-sig") for path in paths]
 
 
-def find_files(
-    pattern: str, format: str, encoding: str, out_dir: Path | None, skipped: Counter[str]
-) -> list[InputFile]:
+def find_files(pattern: str, format: str, encoding: str, omit: Container, skipped: Counter) -> list[InputFile]:
     """A file, or in a fixed order the files of a folder or a glob. Those left out are named, and counted."""
 
-    def skip(path: Path, reason: str) -> None:
-        skipped[reason] += 1
-        if skipped[reason] <= _MOST_NAMED:
-            note(f"skipping {path} ({reason})")
-        if skipped[reason] == _MOST_NAMED + 1:
-            note(f"skipping more {reason}, which the summary counts")
+    def skip(path: Path, kind: str, reason: str = "") -> None:
+        skipped[kind] += 1
+        if skipped[kind] <= _MOST_NAMED:
+            note(f"skipping {reason or f'{path} ({kind})'}")
 
+    if not pattern:
+        return _standard_library()
     path = Path(pattern).expanduser()
     if path.is_file():
-        if (file := _examine(path, format, encoding)).format == "binary":
-            raise UserError(
-                f"{path} is not text, JSON, CSV, TSV, Parquet or Arrow. If it is text, name its --encoding."
-            )
-        return [file]
+        return [_examine(path, format, encoding)]
     if path.exists() and not path.is_dir():
         raise UserError(f"{pattern} is not a regular file, and the input is read more than once. Save it to a file.")
     waiting = [path] if path.is_dir() else [Path(match) for match in glob.glob(str(path), recursive=True)]
@@ -78,43 +89,60 @@ def find_files(
         raise UserError(f"there is no file or folder {pattern}. Check the path; a Hub dataset is hf:OWNER/NAME.")
     paths, visited = set(), set()
     while waiting:
-        path = waiting.pop()
-        if not path.is_dir():
-            paths.add(path)
+        if not (path := waiting.pop()).is_dir():
+            paths |= set() if path.resolve() in omit else {path}
         elif path.resolve() not in visited:  # links may form a loop
             visited.add(path.resolve())
-            extras = _extras_of_saved_dataset(path)
             for entry in sorted(path.iterdir()):
-                if entry.name.startswith("."):
+                if entry.name.startswith(".") or entry.name == "__MACOSX":
                     skip(entry, "hidden files or folders")
-                elif entry in extras:
-                    skip(entry, "other parts of a saved dataset")
                 else:
                     waiting.append(entry)
+    is_checkout = format in ("auto", "text") and _is_checkout(paths)
+    has_records = format == "auto" and any(format_by_name(path) != "text" for path in paths)
+    extras = {p for p in paths if _ABOUT_THE_DATA.fullmatch(p.name) or (has_records and _is_source_code(p))}
     files = []
     for path in sorted(paths, key=lambda path: path.parts):
-        if out_dir and DATASET_FILE.fullmatch(path.name) and path.parent.resolve() == out_dir.resolve():
+        if path in extras and extras != paths and not is_checkout:
+            skip(path, "notes, licences and scripts beside the data")
             continue
-        if (file := _examine(path, format, encoding)).format == "binary":
-            skip(path, "binary files")
-        else:
-            files.append(file)
+        try:
+            files.append(_examine(path, "text" if is_checkout else format, encoding))
+        except _Unreadable as error:
+            skip(path, "files that are not text", str(error))
     if not files:
         raise UserError(f"{pattern} holds no text files.")
+    if not is_checkout:
+        _mark_splits(files, pattern)
     return files
 
 
-def _extras_of_saved_dataset(folder: Path) -> set[Path]:
-    """In a folder that `datasets` wrote: its notes, its caches, and the splits that are not for training."""
-    if (folder / "dataset_dict.json").is_file():
-        splits = [entry for entry in sorted(folder.iterdir()) if entry.is_dir()]
-        if len(splits) > 1 and folder / "train" not in splits:
-            raise UserError(f"{folder} has no train split. Give one of these instead: {', '.join(map(str, splits))}")
-        return set(folder.iterdir()) - ({folder / "train"} if len(splits) > 1 else set(splits))
-    if (folder / "dataset_info.json").is_file() and (data := set(folder.glob("*.arrow"))):
-        data = set(folder.glob("*-train*.arrow")) or data
-        return set(folder.iterdir()) - data | set(folder.glob("cache-*.arrow"))
-    return set()
+def _is_source_code(path: Path) -> bool:
+    return bool(_SOURCE_CODE.fullmatch(path.suffix.lower()))
+
+
+def _is_checkout(paths: set[Path]) -> bool:
+    """As opposed to a folder of data, with the script that made it."""
+    code = [path.stat().st_size for path in paths if _is_source_code(path)]
+    data = [path.stat().st_size for path in paths if format_by_name(path) != "text" or path.suffix == ".txt"]
+    is_project = any(path.name in _PROJECT_FILES for path in paths)
+    return bool(code) and (is_project or sum(code) > sum(data) or len(code) > 2 * len(data))
+
+
+def split_named(name: str, between_words: str = r"[^a-z]+") -> str:
+    return next((_SPLITS[word] for word in re.split(between_words, name.lower()) if word in _SPLITS), "")
+
+
+def _mark_splits(files: list[InputFile], pattern: str) -> None:
+    """Beside a train file any word of a name counts, as in wiki.test.txt. Otherwise a whole name must, as in test/."""
+    root = os.path.commonpath([file.path.absolute().parent for file in files])
+    names = [str(file.path.absolute().relative_to(root)) for file in files]
+    if "train" not in (splits := list(map(split_named, names))):
+        splits = [split_named(name, r"[\\/.]|[-_]\d") for name in names]
+    if set(splits) == {"val", "test"}:
+        raise UserError(f"{pattern} has a validation split and a test split, but none to train on. Name one of them.")
+    for file, split in zip(files, splits, strict=True):
+        file.split = split if len(set(splits)) > 1 else ""  # a split by itself is what was asked for
 
 
 def _examine(path: Path, format: str, encoding: str) -> InputFile:
@@ -126,33 +154,28 @@ def _examine(path: Path, format: str, encoding: str) -> InputFile:
         if not encoding or marked in ("utf-8-sig", "utf-16", "utf-32"):  # a byte-order mark outranks --encoding
             encoding = marked
         file = InputFile(path, format_by_name(path) if format == "auto" else format, encoding)
-        if file.format == "text" and head.startswith((b"PAR1\x15", b"ARROW1\0\0")):
-            file.format = "parquet" if head.startswith(b"PAR1") else "arrow"
-        if file.format in ("parquet", "arrow"):
-            return file
-        text = codecs.getincrementaldecoder(encoding)("wrenlm.mark").decode(head)
-        if file.format == "text" and ("\0\0" in text or (b"\0" in head and UNDECODABLE in text)):
-            file.format = "binary"
-        elif text.lstrip().startswith(("{", "[")) and (file.format in ("json", "jsonl") or format == "auto"):
-            file.format = _json_format(file)
-        return file
+        with file.open_text() as text_stream:
+            text = text_stream.read(4096)
+            text += text_stream.read(2**20) if text.lstrip().startswith(("{", "[")) else ""
     except Exception as error:  # each decompressor has errors of its own
         raise UserError(f"cannot read {path}: {error}") from None
-
-
-def _json_format(file: InputFile) -> str:
-    """Files are often named for the one kind of JSON and hold the other, or have no telling name at all."""
-    with file.open_text() as stream:
-        head = stream.read(2**20).lstrip()
-    has_lines = _TWO_JSON_LINES.match(head)
-    if file.format in ("json", "jsonl"):
-        return "jsonl" if has_lines or (file.format == "jsonl" and head.startswith("{")) else "json"
-    if file.format == "text" and _JSON_RECORD.match(head):
-        if has_lines:
-            return "jsonl"
-        if not _plain_suffix(file.path)[1:].isalpha():
-            return "json"
-    return file.format
+    for start, suffix, kind in _UNREADABLE:
+        if re.match(start, head) and re.match(suffix, path.suffix.lower()):
+            raise _Unreadable(f"{path}: this is {kind}.")
+    if format == "auto" and head.startswith((b"PAR1\x15", b"ARROW1\0\0")):
+        file.format = "parquet" if head.startswith(b"PAR1") else "arrow"
+    if file.format == "text" and ("\0\0" in text or (b"\0" in head and UNDECODABLE in text)):
+        raise _Unreadable(f"{path}: this is not text, JSON, CSV, Parquet or Arrow. If it is text, name its --encoding.")
+    # Files are often named for the one kind of JSON and hold the other, or have no telling name at all.
+    text, is_unnamed = text.lstrip(), not _plain_suffix(path)[1:].isalpha()
+    may_be_json = format == "auto" and file.format == "text" and _JSON_RECORD.match(text)
+    if _TWO_JSON_LINES.match(text) and (may_be_json or file.format == "json"):
+        file.format = "jsonl"
+    elif (may_be_json and is_unnamed) or (
+        file.format == "jsonl" and text[:1] == "[" and not _TWO_JSON_LINES.match(text)
+    ):
+        file.format = "json"
+    return file
 
 
 def _plain_suffix(path: Path) -> str:
@@ -172,25 +195,13 @@ def refuse_lfs_pointer(path: Path) -> None:
             )
 
 
-def hash_files(prefix: str, paths: list[Path]) -> str:
-    digest = hashlib.sha256(prefix.encode())
-    for path in paths:
-        digest.update(f"{path.stat().st_size} ".encode())
-        with open(path, "rb") as file:
-            while block := file.read(2**20):
-                digest.update(block)
-    return digest.hexdigest()[:32]
-
-
 def is_compressed(path: Path) -> bool:
     return path.suffix.lower() in _COMPRESSIONS
 
 
 def open_bytes(path: Path) -> IO[bytes]:
-    suffix = path.suffix.lower()
-    if suffix in (".zst", ".zstd"):
-        import pyarrow  # comes with datasets
+    if module := _COMPRESSIONS.get(path.suffix.lower(), io):
+        return cast(IO[bytes], module.open(path, "rb"))
+    import pyarrow  # comes with datasets
 
-        return io.BufferedReader(pyarrow.input_stream(str(path), "zstd"))
-    module = {".gz": gzip, ".gzip": gzip, ".bz2": bz2, ".xz": lzma}.get(suffix, io)
-    return cast(IO[bytes], module.open(path, "rb"))
+    return io.BufferedReader(pyarrow.input_stream(str(path), "zstd"))

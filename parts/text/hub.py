@@ -10,7 +10,6 @@ from typing import TypeVar
 
 from parts.errors import UserError, import_extra, printable
 from parts.text.fields import Record
-from parts.text.files import hash_files
 
 _RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30, 60, 90, 120)  # in all, more than the Hub's rate-limit window of 300
 _Result = TypeVar("_Result")
@@ -46,22 +45,15 @@ class HubDataset:
             self._urls = list((builder.config.data_files or {}).get(split or "train", []))
 
         self._retrying(load)
+        self.local_files = [] if self.commit else [Path(url.rpartition("::")[2]) for url in self._urls]
         self.file_count: int = self._dataset.num_shards
-
-    def version(self) -> str:
-        """The commit. A local folder has none, so a hash of its files stands in."""
-        if self.commit:
-            return self.commit
-        return hash_files("", [Path(url.rpartition("::")[2]) for url in self._urls])
 
     @cached_property
     def file_sizes(self) -> list[int]:
         """In bytes; all equal where they cannot be told."""
         if len(self._urls) != self.file_count or any("::" in url for url in self._urls):
             return [1] * self.file_count
-        import fsspec  # comes with datasets
-
-        system = fsspec.url_to_fs(self._urls[0])[0]
+        system = import_extra("fsspec", "reading hf: sources").url_to_fs(self._urls[0])[0]
         return self._retrying(lambda: [max(1, system.size(url)) for url in self._urls])
 
     def rows(self, file: int) -> Iterator[Record]:

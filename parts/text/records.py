@@ -1,19 +1,33 @@
-"""What the readers of records share, and records from Parquet and Arrow."""
+"""The records of a file: JSON whatever it is wrapped in, JSON Lines, CSV, TSV, Parquet and Arrow."""
 
+import csv
+import json
+import re
 import shutil
+import statistics
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from itertools import chain, islice
 from pathlib import Path
 
 from parts.errors import UserError
-from parts.text.files import InputFile, is_compressed, open_bytes
+from parts.text.conversations import turn_list
+from parts.text.documents import excerpt
+from parts.text.fields import BrokenRecord, has_words, is_prose, leaves, name_of, names, note_once
+from parts.text.files import InputFile, is_compressed, open_bytes, split_named
+from parts.text.layouts import SIDES, TEXTS
 
 MAX_RECORD_CHARS = 2**25
+MAX_JSON_BYTES = 10**9  # a JSON document is held in memory, where it takes several times its size
 Records = Iterator[tuple[str, object]]  # each record's position, such as "line 3", and the record or a BrokenRecord
 
+_SPACE = re.compile(r"\s*")
+_NO_DELIMITER = "\uffff"  # with a single column, a comma is part of the text
+_COLUMNS = TEXTS + SIDES + names("id index name word title body label sentence smiles messages review comment lyrics")
 
-def check_length(chars: int, path: Path, line: int) -> None:
+
+def _check_length(chars: int, path: Path, line: int) -> None:
     if chars > MAX_RECORD_CHARS:
         raise UserError(
             f"{path}, line {line}: a record is over the limit of {MAX_RECORD_CHARS:,} characters. "
@@ -21,11 +35,105 @@ def check_length(chars: int, path: Path, line: int) -> None:
         )
 
 
-def lines_of(file: InputFile) -> Iterator[str]:
+def first_few(items: Iterator) -> list:
+    """Up to 200, from which the layout is told; fewer if they are long."""
+    head: list = []
+    chars = 0
+    while len(head) < 200 and chars < 2**22 and (item := next(items, None)):
+        head.append(item)
+        chars += len(str(item))
+    return head
+
+
+def _lines_of(file: InputFile) -> Iterator[str]:
     with file.open_text() as stream:
         for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD_CHARS + 1), ""), 1):
-            check_length(len(line), file.path, number)
+            _check_length(len(line), file.path, number)
             yield line
+
+
+def json_lines(file: InputFile) -> Records:
+    for number, line in enumerate(_lines_of(file), 1):
+        line = line.lstrip("\ufeff")  # left by joining files
+        try:
+            value = json.loads(line) if line.strip() else None
+        except (ValueError, RecursionError) as error:
+            value = BrokenRecord(f"invalid JSON ({getattr(error, 'msg', 'nested too deeply, or too long a number')})")
+        yield from ((f"line {number}", record) for record in _unbatched([value]))
+
+
+def json_document(file: InputFile, asked: list[str]) -> Records:
+    """The records within the file's one value, or its values if there are several."""
+    with open_bytes(file.path) as stream:
+        sizes = iter(lambda: len(stream.read(2**20)), 0) if is_compressed(file.path) else [file.path.stat().st_size]
+        if sum(islice(sizes, MAX_JSON_BYTES // 2**20 + 2)) > MAX_JSON_BYTES:
+            raise UserError(
+                f"{file.path} is one JSON document of over {MAX_JSON_BYTES // 10**6:,} MB, too much to hold. Save it "
+                "as JSON Lines, which may have any size: jq -cn --stream 'fromstream(1|truncate_stream(inputs))' FILE"
+            )
+    with file.open_text() as text_stream:
+        text = text_stream.read()
+    values, at, decode = [], 0, json.JSONDecoder().raw_decode
+    try:
+        while (space := _SPACE.match(text, at)) and space.end() < len(text):
+            value, at = decode(text, space.end())
+            values.append(value)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{file.path}, line {error.lineno}: invalid JSON ({error.msg}). Repair it, or read it with --format=text."
+        ) from None
+    del text, space
+    records = _unwrap(values[0] if len(values) == 1 else values, asked, file.path)
+    yield from ((f"record {number}", record) for number, record in enumerate(records, 1))
+
+
+def _unbatched(items: list) -> Iterator[object]:
+    for item in items:
+        is_batch = isinstance(item, list) and any(isinstance(inner, dict) for inner in item) and not turn_list(item)
+        yield from item if is_batch else [item]
+
+
+def _unwrap(value: object, asked: list[str], path: Path) -> list:
+    """From a list, {"data": [...]}, {"train": [...], "test": [...]}, a table as pandas writes it, or one record."""
+    if not isinstance(value, dict):
+        return list(_unbatched(value)) if isinstance(value, list) else [value]
+    inner = {key: member for key, member in value.items() if isinstance(member, list | dict)}
+    is_record = any(name_of(key) in TEXTS + SIDES and is_prose(member) for key, member in value.items())
+    if is_record or any(turn_list(member) for member in inner.values()):
+        return [value]
+    named = [key for key in inner if any(name.lower().startswith(f"{key.lower()}.") for name in asked)]
+    if not named and len(inner) > 1 and all(map(split_named, inner)):
+        records = [(key, record) for key in inner for record in _unwrap(inner[key], asked, path)]
+        return [(record if isinstance(record, dict) else {"text": record}) | {"split": key} for key, record in records]
+    if rows := _table_rows(value):
+        return rows
+    worded = [key for key in inner if any(has_words(leaf) for _, leaf in leaves(inner[key]))]
+    keys = named or [key for key in worded if any(is_prose(leaf) for _, leaf in leaves(inner[key]))] or worded
+    if len(keys) != 1 or len(records := _unwrap(inner[keys[0]], [name.partition(".")[2] for name in asked], path)) < 2:
+        return [value]
+    if others := [key for key in value if key != keys[0]]:
+        note_once(f"{path}: the records are under {keys[0]}. Not used: {', '.join(others):.300}")
+    return [record if isinstance(record, dict) and not named else {keys[0]: record} for record in records]
+
+
+def _table_rows(table: dict) -> list:
+    """The rows of a table that is stored by columns, or as a map from ids to rows. Empty if it is not one."""
+    members, kinds = list(table.values()), set(map(type, table.values()))
+    if isinstance(table.get("columns"), list) and isinstance(table.get("data"), list):  # pandas' "split"
+        columns = list(map(str, table["columns"]))
+        return [dict(zip(columns, row, strict=False)) if isinstance(row, list) else row for row in table["data"]]
+    if len(kinds) == 1 and _are_ids(table):
+        return [item for m in members for item in (m if isinstance(m, list) and not turn_list(m) else [m])]
+    if kinds == {list} and len(set(map(len, members))) == 1 and not all(isinstance(v, dict) for v in members[0]):
+        return [dict(zip(table, row, strict=True)) for row in zip(*members, strict=True)]
+    if kinds == {dict} and _are_ids(members[0]) and all(column.keys() == members[0].keys() for column in members):
+        return [{name: column[key] for name, column in table.items()} for key in members[0]]
+    return []
+
+
+def _are_ids(keys: dict) -> bool:
+    """As opposed to the names of fields, which are few and are not numbers."""
+    return (len(keys) >= 10 or all(map(str.isdigit, keys))) and not any(name_of(key) in _COLUMNS for key in keys)
 
 
 def columnar_records(file: InputFile) -> Records:
@@ -51,3 +159,115 @@ def columnar_records(file: InputFile) -> Records:
         parts = (batch.slice(first, 64) for batch in batches for first in range(0, len(batch), 64))
         for number, row in enumerate((row for part in parts for row in part.to_pylist()), 1):
             yield f"row {number}", row
+
+
+def table_records(file: InputFile, header_line: int | None, quotes: bool | None) -> Records:
+    csv.field_size_limit(MAX_RECORD_CHARS)
+    lines = _lines_of(file)
+    head = [*islice(lines, header_line or 0), *first_few(lines)]
+    if not "".join(head).strip():
+        return
+    first, delimiter = _find_start(head, file, header_line, quotes)
+    header: list[str] = []
+    for number, row in _rows(chain(head[first - 1 :], lines), first, delimiter, quotes, file):
+        if quotes is None and file.format == "tsv" and (row is None or _swallows_rows(row)):
+            raise UserError(
+                f"{file.path}, line {number}: a quotation mark seems to be part of the text, and not quoting. "
+                "--quotes=false keeps every such mark as text; if the file does quote its fields, say --quotes=true."
+            )
+        record: object
+        if row and not header and header_line != 0:
+            header = [name.strip() + " (again)" * (name in row[:index]) for index, name in enumerate(row)]
+            continue
+        header = header or [str(index + 1) for index in range(len(row or ()))]
+        if row is None:
+            record = BrokenRecord("invalid CSV (a stray or unclosed quote; if quotes are text, say --quotes=false)")
+        elif not "".join(row).strip():
+            record = None
+        elif "".join(row[len(header) :]).strip() or "".join(header[len(row) :]):
+            record = BrokenRecord(f"{len(row)} fields, where the header has {len(header)}")
+        else:
+            record = dict(zip(header, row, strict=False))
+        yield f"line {number}", record
+
+
+def _rows(
+    lines: Iterable[str], first_line: int, delimiter: str, quotes: bool | None, file: InputFile
+) -> Iterator[tuple[int, list[str] | None]]:
+    """Each row's line number, and its cells; None where its quoting is broken."""
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, quotechar=None if quotes is False else '"')
+    while True:
+        number = first_line + reader.line_num
+        try:
+            yield number, next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            _check_length(MAX_RECORD_CHARS + ("field limit" in str(error)), file.path, number)
+            yield number, None
+
+
+def _swallows_rows(row: list[str]) -> bool:
+    """Whether a quoted cell runs over several lines, each of which would be a whole row."""
+    lines = [line.split("\t") for line in "\t".join(row).split("\n")]
+    is_table = len(lines) > 1 and {len(line) for line in lines} == {len(row)} != {1}
+    return is_table and all(line[0] and line[0].isdigit() == row[0].isdigit() for line in lines)
+
+
+def _find_start(head: list[str], file: InputFile, header_line: int | None, quotes: bool | None) -> tuple[int, str]:
+    """The line at which the table begins, below any titles, and its delimiter."""
+    first = header_line or 1 + bool(re.match(r'"?sep=."?\n', head[0]))  # Excel's hint
+
+    def table(delimiter: str) -> list[tuple[int, list[str]]]:
+        """The rows that have the usual number of cells. A title has another number, or fills only the first."""
+        rows = [(n, row) for n, row in _rows(head[first - 1 :], first, delimiter, quotes, file) if row and any(row)]
+        rows = [(n, row) for n, row in rows if any(row[1:]) or delimiter == _NO_DELIMITER]
+        width = statistics.mode([len(row) for _, row in rows] or [0])
+        return [(n, row) for n, row in rows if len(row) == width or n == header_line or _names_columns(row)]
+
+    tables = {each: table(each) for each in ("\t,;|" if file.format == "tsv" else ",;\t|")}
+    delimiter, lines = max(tables, key=lambda each: len(tables[each])), table(_NO_DELIMITER)
+    starts = [
+        (each, rows[index:])
+        for each, rows in ((delimiter, tables[delimiter]), (_NO_DELIMITER, lines))
+        for index in range(min(5, len(rows)))
+    ]
+    if header_line is not None or not starts:
+        is_whole = header_line or len(tables[delimiter]) >= 0.9 * len(lines)
+        return next(
+            ((rows[0][0], each) for each, rows in starts if is_whole and rows[0][0] == first), (first, _NO_DELIMITER)
+        )
+    named = [(each, rows) for each, rows in starts if _names_columns(rows[0][1])]
+    one_word = [(_NO_DELIMITER, lines)] if lines and lines[0][1][0].isidentifier() else []
+    for each, ((number, cells), *below) in named + starts[:1] + one_word:
+        if _is_header(cells, [row for _, row in below if len(row) == len(cells)]):
+            if number > first:
+                note_once(f"{file.path}: the header is line {number}, and what stands above it is not read")
+            return number, each
+    number, cells = starts[0][1][0]
+    raise UserError(
+        f"{file.path}: the header is missing. Line {number}, {excerpt(' '.join(cells), 50)}, seems to be a row and not "
+        f"a header. --header_line=0 reads a table without one; if that line is one, say --header_line={number}"
+    )
+
+
+def _names_columns(cells: list[str]) -> bool:
+    is_named = any("." not in cell and name_of(cell) in _COLUMNS for cell in cells)
+    return is_named and not any(cell.strip().isdigit() or cell.endswith(".") and is_prose(cell) for cell in cells)
+
+
+def _is_header(cells: list[str], below: list[list[str]]) -> bool:
+    """Whether it has a well-known name that does not recur, or a short cell of another kind than those beneath."""
+    columns = [[row[index] for row in below if row[index].strip()] for index in range(len(cells))]
+    if _names_columns([cell for cell, column in zip(cells, columns, strict=True) if cell not in column]):
+        return True
+    if not all(_kind(cell)[0] for cell in cells) or cells[0].strip().isdigit():
+        return False
+    alike = [sum(_kind(other) == _kind(cell) for other in column) for cell, column in zip(cells, columns, strict=True)]
+    return cells[0] == "" or min(alike) <= len(below) / 20  # pandas leaves its index unnamed
+
+
+def _kind(cell: str) -> tuple[bool, ...]:
+    cell = cell.strip()
+    length = (len(cell.split()) <= 4 and len(cell) <= 40, len(cell) > 15, " " in cell)
+    return *length, cell.isascii(), cell[:1].isupper(), cell[:1].isdigit(), cell[-1:].isalnum()

@@ -4,7 +4,9 @@ import io
 import json
 import re
 from collections import Counter
+from collections.abc import Callable
 
+import numpy as np
 import sentencepiece
 
 from parts.errors import UserError
@@ -15,6 +17,24 @@ from parts.tokenizers.sentencepiece import SentencePiece
 TRAINABLE = ("bpe", "char", "lengthmax")
 FIXED_IDS = 259  # unknown, boundary, end and the 256 bytes
 MIN_VOCAB = FIXED_IDS + 2
+USUAL_VOCAB = 4096  # more ids cost a small model more time than they save
+_SIZES = (USUAL_VOCAB, 2048, 1024, 512, 384, 320, 288)
+_OFTEN_ENOUGH = 60  # the best sizes gave a median of 100 (stories) and more; one size too large, 45 (Shakespeare)
+_COUNTED_CHARS = 2_000_000
+
+
+def sized_to_text(train: Callable[[list[str], int], Tokenizer], sample: list[str], text_chars: float) -> Tokenizer:
+    """The largest vocabulary in which half of the pieces occur often enough, in the whole text, to be learnt."""
+    counted = sample[:: 1 + sum(map(len, sample)) // _COUNTED_CHARS]
+    scale = text_chars / max(1, sum(map(len, counted)))
+    for size in _SIZES:
+        tokenizer = train(sample, size)
+        counts = np.zeros(tokenizer.vocab_size, np.int64)
+        for text in counted:
+            counts += np.bincount(tokenizer.encode(text), minlength=tokenizer.vocab_size)
+        if np.median(counts[FIXED_IDS:]) * scale >= _OFTEN_ENOUGH:
+            break
+    return tokenizer
 
 
 def train_bpe(sample: list[str], vocab_size: int) -> Tokenizer:
