@@ -26,7 +26,7 @@ def test_a_stride_gives_each_token_more_context_and_still_counts_it_once(trained
 def test_the_training_text_is_recognised_in_any_format(trained, tmp_path):
     part = write_jsonl(tmp_path / "a.jsonl", [{"body": text} for text in stories(400)[100:200]])
     said = run("evaluate.py", ckpt=trained, input=part).err
-    assert "was trained on this text" in said and "as jsonl: the field body" in said
+    assert "was trained on this text" in said and "as jsonl: documents from body" in said
     assert (
         "was trained on"
         not in run("evaluate.py", ckpt=trained, input=write_text(tmp_path / "b.txt", stories(99, 1))).err

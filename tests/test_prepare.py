@@ -213,12 +213,12 @@ def test_a_dataset_is_replaced_only_on_request_and_only_by_a_whole_one(corpus, t
 
 
 def test_a_killed_prepare_goes_on_from_its_last_shard(dataset, tmp_path):
-    source = write_jsonl(tmp_path / "a.jsonl", [{"text": t, "kind": len(t) % 3} for t in stories(30_000)])
+    source = write_jsonl(tmp_path / "a.jsonl", [{"text": t, "kind": len(t) % 3} for t in stories(6000)])
     settings = {
         "input": source,
         "tokenizer": dataset / "tokenizer.model",
         "domain_field": "kind",
-        "shard_tokens": 20_000,
+        "shard_tokens": 3000,
     }
     run("prepare.py", **settings, out_dir=tmp_path / "whole")
     for shard in ("train_00005.bin", "train_00020.bin"):
@@ -363,7 +363,7 @@ def test_special_tokens_are_text_unless_asked_for(dataset, tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the workers in /proc")
 def test_a_killed_worker_gives_a_message(dataset, tmp_path):
-    source = write_text(tmp_path / "a.txt", stories(2000) * 30)
+    source = write_text(tmp_path / "a.txt", stories(2000) * 15)
     process = Process("prepare.py", input=source, out_dir=tmp_path / "d", tokenizer=dataset, workers=2)
 
     def workers():

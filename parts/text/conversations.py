@@ -10,7 +10,7 @@ _ROLES |= dict.fromkeys(names("user human prompter"), "user")
 _ROLES |= dict.fromkeys(names("assistant gpt chatgpt bot model ai"), "assistant")
 _ROLE_KEYS = names("role from speaker sender author type")
 _CONTENT_KEYS = names("content value text message parts")
-TURN_KEYS = _ROLE_KEYS + _CONTENT_KEYS
+TURN_KEYS = {*_ROLE_KEYS, *_CONTENT_KEYS}
 _SYSTEMS = names("system system_prompt system_message system_instruction")
 
 # The names of marks. A weight or a veto is an order about training. A verdict is about the reply, or is a mere class.
@@ -48,27 +48,34 @@ def says_to_learn(path: str, value: object) -> bool | None:
 
 
 def _is_learnt(turn: Record) -> bool:
-    verdicts = {key: says_to_learn(key, value) for key, value in turn.items()}
-    for key in (key for key in turn if verdicts[key] is None):
+    verdicts = {key: says_to_learn(key, value) for key, value in turn.items() if name_of(key) not in TURN_KEYS}
+    for key in (key for key in verdicts if verdicts[key] is None):
         raise BrokenRecord(f"a reply has the {key} {turn[key]!r:.50}, and can only be learnt or not: true or false")
     return all(verdicts.values())
 
 
-def _first_of(turn: object, keys: list[str]) -> object:
-    members = {name_of(key): value for key, value in turn.items()} if isinstance(turn, dict) else {}
-    return next((members[key] for key in keys if members.get(key) is not None), None)
+def _role_and_content(turn: object) -> tuple[object, object]:
+    if not isinstance(turn, dict):
+        return None, None
+    if "role" in turn and "content" in turn:  # the usual spelling, without the search
+        return turn["role"], turn["content"]
+    members = {name_of(key): value for key, value in turn.items() if value is not None}
+    role, content = ([members[key] for key in keys if key in members] for keys in (_ROLE_KEYS, _CONTENT_KEYS))
+    return role[0] if role else None, content[0] if content else None
 
 
 def role_of(turn: object) -> str | None:
-    return _ROLES.get(name_of(str(_first_of(turn, _ROLE_KEYS))))
+    return _ROLES.get(name_of(str(_role_and_content(turn)[0])))
 
 
 def turn_list(value: object) -> list:
     """`value` as a list of turns; empty if it is none. It may be one turn alone, or be stored by columns."""
+    if isinstance(value, str):
+        return []
     if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
         value = [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=False)]
     items = value if isinstance(value, list) else [value]
-    return items if any(role_of(item) and _first_of(item, _CONTENT_KEYS) is not None for item in items) else []
+    return items if any(role_of(item) and _role_and_content(item)[1] is not None for item in items) else []
 
 
 def turns_of(record: Record, fields: Fields) -> list[Said]:
@@ -124,14 +131,14 @@ def _read_turns(items: list, further_fields: list[str]) -> list[Said]:
     """`further_fields` of a reply, such as its reasoning, go before its content."""
     turns = []
     for number, item in enumerate(items, 1):
-        if not (role := role_of(item)):
-            given = _first_of(item, _ROLE_KEYS)
+        given, content = _role_and_content(item)
+        if not (role := _ROLES.get(name_of(str(given)))):
             raise BrokenRecord(f"turn {number} has the role {given!r:.50}, which is not system, user or assistant")
         if item.get("tool_calls") or item.get("function_call"):
             raise BrokenRecord(f"turn {number} calls a tool, and only text is read")
         further = [value for path in further_fields if role == "assistant" and (value := value_at(item, path))]
         try:
-            text = _joined([*further, _first_of(item, _CONTENT_KEYS)])
+            text = _joined([*further, content])
         except BrokenRecord:
             raise BrokenRecord(f"turn {number} has no content, or content that is not text") from None
         turns.append(Said(role, text, role != "assistant" or _is_learnt(item)))
@@ -148,7 +155,7 @@ def _alternating(value: object, path: str) -> list[Said]:
 
 def _joined(values: list) -> str:
     """Each text once, since some datasets hold one under two names."""
-    return "\n\n".join(dict.fromkeys(as_text(value, numbers_too=True) for value in values))
+    return "\n\n".join({as_text(value, numbers_too=True): None for value in values})
 
 
 def _shared_parent(fields: Fields) -> str:

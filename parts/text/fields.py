@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -49,6 +48,8 @@ class Fields(NamedTuple):
 
 def value_at(value: object, path: str) -> object:
     """What a path such as article.text or answers.0 leads to, in any letter case. Through a list it leads to a list."""
+    if isinstance(value, dict) and path in value:
+        return value[path]
     before, _, last = path.rpartition(".")
     if before and last.isdecimal() and isinstance(items := value_at(value, before), list):
         return items[int(last)] if int(last) < len(items) else None
@@ -56,8 +57,6 @@ def value_at(value: object, path: str) -> object:
         return [found for item in value if (found := value_at(item, path)) is not None] or None
     if not isinstance(value, dict):
         return None
-    if path in value:
-        return value[path]
     wanted = path.strip().lower()
     for key, inner in value.items():
         name = str(key).strip().lower()
@@ -68,20 +67,17 @@ def value_at(value: object, path: str) -> object:
     return None
 
 
-def leaves(value: object, path: str = "") -> Iterator[tuple[str, object]]:
+def leaves(value: object, path: str = "") -> list[tuple[str, object]]:
     """Each value that is not empty, with its path. A list of numbers is one value."""
     if isinstance(value, dict):
-        for key, inner in value.items():
-            yield from leaves(inner, f"{path}.{key}" if path else str(key))
-    elif isinstance(value, list) and not (value and isinstance(value[0], int | float)):
-        for item in value:
-            yield from leaves(item, path)
-    elif not is_empty(value):
-        yield path, value
+        return [leaf for key, inner in value.items() for leaf in leaves(inner, f"{path}.{key}" if path else str(key))]
+    if isinstance(value, list) and not (value and isinstance(value[0], int | float)):
+        return [leaf for item in value for leaf in leaves(item, path)]
+    return [] if is_empty(value) else [(path, value)]
 
 
 def is_empty(value: object) -> bool:
-    return value in (None, "", [], {}) or value != value  # pandas writes NaN for a missing value
+    return (not value and value != 0) or value != value  # pandas writes NaN for a missing value
 
 
 def as_text(value: object, numbers_too: bool = False) -> str:
@@ -109,7 +105,7 @@ def has_words(value: object) -> bool:
 
 def is_prose(value: object) -> bool:
     """As opposed to an id, a date, a link, a name or a short tag."""
-    if not isinstance(value, str):
+    if not isinstance(value, str) or re.fullmatch(r"[!->@-~]{1,49}", value):  # one short word
         return False
     value = value.strip()
     words = [word for word in _WORD.findall(value[:300]) if word[0].isalpha()]

@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache, partial
 from typing import NoReturn
 
 from parts.errors import UserError
@@ -57,9 +58,10 @@ class Layout:
         if any(map(self._turns_at, asked.text)):
             asked = Fields(prompt=asked.text)
         self.fields = asked if self.is_asked else self._conversation() or self._text(where)
+        self._holder = lru_cache(1000)(partial(conversations.holder_of, fields=self.fields))
 
     def _decoded(self, record: Record) -> Record:
-        return record | {key: _parsed(record[key]) for key in self.encoded if key in record}
+        return record | {key: _parsed(record[key]) for key in self.encoded if key in record} if self.encoded else record
 
     def _at(self, path: str) -> list:
         return [value for sample in self.samples if (value := value_at(sample, path)) is not None]
@@ -128,8 +130,8 @@ class Layout:
         said = [turn.text for turn in content] if isinstance(content, list) else [content or ""]
         left: dict[str, None] = {}
         for path, value in leaves(record):
-            name, holder = name_of(path), conversations.holder_of(path, fields)
-            if path in (holder, self.domain_field) or (holder and name in conversations.TURN_KEYS):
+            name, holder = name_of(path), self._holder(path)
+            if path in (holder, self.domain_field, *fields.prompt) or (holder and name in conversations.TURN_KEYS):
                 continue
             if fields.prompt and _is_media(name, value):
                 raise BrokenRecord(f"it comes with an image or a recording, in {path}, and only text is read")
@@ -151,13 +153,11 @@ class Layout:
         return content
 
     def _is_content(self, path: str, value: object) -> bool:
-        if _is_tag(path, value):
-            return False
         if self.fields.text:
-            return is_prose(value) or name_of(path) in _NEVER_TAGS
+            return (is_prose(value) or name_of(path) in _NEVER_TAGS) and not _is_tag(path, value)
         # Columns such as A, B and C are options, however short.
-        is_in_series = any(path[:-1] + chr(abs(ord(path[-1]) + step)) in self.values for step in (-1, 1))
-        return is_prose(value) or is_in_series or bool(_OPTIONS.search(name_of(path)))
+        is_in_series = path and any(path[:-1] + chr(abs(ord(path[-1]) + step)) in self.values for step in (-1, 1))
+        return bool(is_prose(value) or is_in_series or _OPTIONS.search(name_of(path))) and not _is_tag(path, value)
 
     def _refuse(self, where: str, record: Record, fault: str, choices: list[Fields], is_bad: str = "") -> NoReturn:
         """Show the record, a command for each choice that can read it, and a function to start from."""

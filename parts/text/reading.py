@@ -101,7 +101,7 @@ class Reader:
         try:
             for document, (pieces, about) in islice(enumerate(documents), first_document, None):
                 for index, text in enumerate(pieces if about.turns else cut_document(pieces)):
-                    yield about._replace(text=text, first=index == 0, bookmark=(number, document, index))
+                    yield Chunk(text, index == 0, about.domain, (number, document, index), *about[4:])
         except RecursionError:
             raise UserError(f"{file.path} is nested too deeply to be records. Try --format=text.") from None
         except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
@@ -183,8 +183,8 @@ class Reader:
 
     def _is_in_split(self, record: Record, number: int) -> bool:
         file = self.files[number]
-        split = next((split_named(str(record[key])) for key in record if name_of(key) in SPLIT_FIELDS), "")
-        if split == split_named(file.path.name):  # a file that is called test and holds that split was asked for
+        split = "".join([split_named(str(record[key])) for key in record if name_of(key) in SPLIT_FIELDS][:1])
+        if split and split == split_named(file.path.name):  # then the file's name tells whether it was asked for
             split = ""
         split = split or file.split or "train"
         self.with_validation |= {number} if split == "val" else set()
