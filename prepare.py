@@ -21,7 +21,6 @@ from pathlib import Path
 from tqdm import tqdm
 
 from configurator import Amount, Count, configure
-from parts.checkpoint import existing_tokenizer
 from parts.data.datasets import open_dataset
 from parts.data.encoding import Encoded, encode_all, encode_chunk
 from parts.data.validation import DEFAULT_FRACTION, Copies, Document, HoldOut, Survey, divide
@@ -306,8 +305,11 @@ def main() -> None:
         note("no --input given: using the source of Python's standard library, a file a document")
     _mention_idle_settings(cfg)
     readers = _open_inputs(cfg, out_dir)
-    is_trained_here = cfg.tokenizer in training.TRAINABLE
-    tokenizer = None if is_trained_here else existing_tokenizer(cfg.tokenizer)
+    tokenizer = None
+    if cfg.tokenizer not in training.TRAINABLE:
+        from parts.checkpoint import existing_tokenizer  # with torch, which would triple each worker's memory
+
+        tokenizer = existing_tokenizer(cfg.tokenizer)
     recipes = _recipes(cfg, readers, tokenizer)
     hubs = [reader.hub for reader in readers if reader.hub]
     versions = {hub.name: hub.commit or hash_files("", hub.local_files) for hub in hubs}  # a folder has no commit

@@ -55,6 +55,7 @@ KNOWN = {
     "two lists": lambda q, a: {"prompt": messages(q), "completion": messages(q, a)[1:]},
     "plural": lambda q, a: {"Question_ID": 7, "Questions": q, "Answers": a, "Category": "Odds and ends"},
     "targets": lambda q, a: {"kind": "village", "input": q, "target": a, "date": "Tue, 1 May 2001"},
+    "spans": lambda q, a: {"question": q, "answers": {"text": [a, a], "answer_start": [0, 0]}},
     "worked": lambda q, a: {"problem": q, "solution": a, "answer": "7"},
     "prompt twice": lambda q, a: {"prompt": q, "question": q, "response": a},
     "senders": lambda q, a: {"chat": [{"Sender": "human", "Message": q}, {"Sender": "ai", "Message": a}]},
@@ -80,6 +81,14 @@ def test_every_known_layout_gives_the_same_turns_in_every_format(tmp_path, name)
         assert read(save(tmp_path, [KNOWN[name](*pair) for pair in PAIRS], format)) == PAIRS, format
 
 
+def test_a_hub_datasets_rows_are_accounted_for_in_the_same_way(tmp_path):
+    for name in ("typed", "preferred turn", "exchanges"):
+        write_jsonl(tmp_path / name / "train.jsonl", [KNOWN[name](*pair) for pair in PAIRS])
+        assert read(f"hf:{tmp_path / name}") == PAIRS
+    write_jsonl(tmp_path / "own" / "train.jsonl", [{"frage": q, "antwort": a} for q, a in PAIRS])
+    assert PAIRS in offers(f"hf:{tmp_path / 'own'}")[1]
+
+
 def test_no_part_of_an_exchange_is_dropped(tmp_path):
     record = {"system": "Count.", "history": [["Hi", "Hello"]], "instruction": "Pick.", "question": "Which?"}
     path = save(tmp_path, [record | {"choices": ["A", "B"], "answer": answer} for answer in (2, False, "a </s> b")])
@@ -100,6 +109,8 @@ DOUBTFUL = {  # a record, and something that one of the offers must give
     "beside turns": (lambda q, a: {"scene": THOUGHT, "chat": messages(q, a)}, lambda q, a: (THOUGHT, q, a)),
     "options": (lambda q, a: {"Question": q, "opa": 3, "opb": 4, "Answer": "b"}, lambda q, a: (f"{q}\n\n3\n\n4", "b")),
     "candidates": (lambda q, a: {"query": q, "candidates": ["x"], "answer": "x"}, None),
+    "ordinals": (lambda q, a: {"question": q, "first": "x" * len(a), "answer": "first"}, None),
+    "title": (lambda q, a: {"title": q, "body": a}, lambda q, a: (q, a)),
     "named text": (lambda q, a: {"content": q, "summary": a}, lambda q, a: (q, a)),
     "own names": (lambda q, a: {"id": 1, "frage": q, "antwort": a}, lambda q, a: (q, a)),
     "number": (lambda q, a: {"riddle": q, "total": 5}, lambda q, a: (q, "5")),
@@ -136,7 +147,7 @@ def test_tags_are_named_once_and_need_no_flag(tmp_path, capsys):
     about |= {"author": "Johann Wolfgang von Goethe", "meta": {"note": THOUGHT}}
     path = save(tmp_path, [{"text": text} | about for _, text in PAIRS])
     assert read(path) == read(path) == [text for _, text in PAIRS]
-    assert capsys.readouterr().err.count("not used: url, title, n_words, author, meta.note") == 1
+    assert capsys.readouterr().err.count("not used: url, title, label, n_words, author, meta.note") == 1
 
 
 def test_a_row_for_each_message_is_not_read_as_documents(tmp_path):
@@ -157,6 +168,18 @@ def test_a_mark_of_uncertain_meaning_stops_the_command(tmp_path, mark, bad, good
     assert offers(save(tmp_path, records))[1] == [PAIRS[1::2]]
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda q, a, on: {"prompt": q, "completion": a, "helpful": on},
+        lambda q, a, on: {"text": a, "is_test": on},
+    ],
+)
+def test_a_switch_of_any_other_name_stops_the_command_until_the_fields_are_named(tmp_path, make):
+    message, results = offers(save(tmp_path, [make(q, a, n % 2 == 1) for n, (q, a) in enumerate(PAIRS)]))
+    assert "may say whether to learn" in message and len(results[0]) == len(PAIRS)
+
+
 @pytest.mark.parametrize("mark", [{"loss": False}, {"loss_weight": 0.0}, {"weight": 0}, {"mask": True}])
 def test_a_reply_that_is_marked_as_bad_is_seen_and_not_scored(tmp_path, mark):
     turns = messages("Hi", "Go away.", **mark) + messages("Again.", "Hello") + messages("Well?", "No.", **mark)
@@ -167,7 +190,7 @@ def test_a_reply_that_is_marked_as_bad_is_seen_and_not_scored(tmp_path, mark):
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_split_field_is_honoured_even_with_a_function(tmp_path, format):
     splits = ["train", "Validation", "test"] * 4
-    path = save(tmp_path, [{"text": a, "split": split} for (_, a), split in zip(PAIRS, splits, strict=True)], format)
+    path = save(tmp_path, [{"text": a, "fold": split} for (_, a), split in zip(PAIRS, splits, strict=True)], format)
     assert read(path) == read(path, read=lambda record: record["text"]) == [a for _, a in PAIRS[::3]]
 
 
@@ -175,13 +198,15 @@ def test_a_split_field_is_honoured_even_with_a_function(tmp_path, format):
     ("record", "fault"),
     [
         ({"messages": messages("Hi", "Go away.", weight=0.5)}, "weight 0.5"),
+        ({"messages": messages("Hi", "Go away.", use_in_training=False)}, "use_in_training False"),
         ({"messages": messages("Hi")}, "no reply"),
         ({"messages": messages("Hi", " </s>")}, "turn 2 is an empty reply"),
         ({"messages": messages("Hi", None)}, "turn 2 has no content"),
         ({"messages": messages("Hi", "Hello")[1:]}, "no prompt"),
         ({"messages": messages("Hi", "Later.", role="narrator")}, "turn 2 has the role 'narrator'"),
         ({"messages": messages("Hi", "", tool_calls=[{}])}, "calls a tool"),
-        ({"messages": messages("<image>Who?", "Tom"), "images": ["0"]}, "an image"),
+        ({"messages": messages("Who?", "Tom"), "images": ["0"]}, "an image"),
+        ({"messages": messages("<image>Who?", "Tom")}, "an image"),
         ({"messages": messages("Who?", "Tom"), "file": "tom.PNG"}, "an image"),
         ({"messages": messages([{"type": "image", "value": "0"}], "Tom")}, "not text"),
     ],

@@ -14,7 +14,7 @@ import pytest
 from helpers import stories
 
 from parts.errors import UserError
-from parts.text import records
+from parts.text import files, records
 from parts.text.reading import Reader, Reading
 
 DOCUMENTS = [
@@ -268,7 +268,7 @@ CODE = ["def f():\n\treturn 1", 'say("a\tb")']
         ("a.csv", rows("story,{text}"), "header is missing", {"header_line": 0}, TALES),
         ("a.csv", rows("{text}", WORDS), "header is missing.*--header_line=0", {"header_line": 0}, WORDS),
         ("a.csv", "Elf\n" + rows("{text}", WORDS), "--header_line=1", {"header_line": 1}, WORDS),
-        ("a.csv", "elf\n" + rows("{text}", WORDS), "", {}, WORDS),
+        ("a.csv", "Tale\n" + rows("Well, {text}"), "header", {"header_line": 1}, [f"Well, {t}" for t in TALES]),
         ("a.csv", "sentence\n" + rows("Well, {text}"), "", {}, [f"Well, {text}" for text in TALES]),
         ("a.tsv", "id\ttext\n" + rows("{n}\t{text}", SPOKEN), "line 2: .*--quotes=false", {"quotes": False}, SPOKEN),
         (
@@ -311,7 +311,7 @@ def test_text_that_was_split_into_words_is_read_only_when_named(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.json", "a.json.gz"])
 def test_a_json_document_beyond_the_limit_is_refused_with_the_way_to_json_lines(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(records, "MAX_JSON_BYTES", 100_000)
+    monkeypatch.setattr(files, "MAX_JSON_BYTES", 100_000)
     (tmp_path / name).write_bytes((gzip.compress if name.endswith("gz") else bytes)(FILES["wrapped.json"]))
     with pytest.raises(UserError, match="one JSON document of over.*JSON Lines"):
         read(tmp_path / name)
@@ -324,8 +324,8 @@ def test_a_larger_test_split_is_never_read_in_place_of_train(tmp_path):
         assert read(path)[0] == read(path, text_field="body")[0] == read(path, text_field="train.body")[0] == TALES
 
 
-def folder_of(folder, files):
-    for name, text in files.items():
+def folder_of(folder, texts):
+    for name, text in texts.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     return folder
@@ -346,8 +346,8 @@ def folder_of(folder, files):
 def test_each_file_of_a_folder_is_placed_or_named(tmp_path, capsys, names, trained_on, validation):
     folder = folder_of(tmp_path, {name: name for name in names.split()})
     assert read(folder)[0] == trained_on.split()
-    said, files = capsys.readouterr().err, Reader(str(folder), Reading()).files
-    assert [file.path for file in files if file.split == "val"] == [folder / name for name in validation.split()]
+    said, found = capsys.readouterr().err, Reader(str(folder), Reading()).files
+    assert [file.path for file in found if file.split == "val"] == [folder / name for name in validation.split()]
     assert all(f"skipping {folder / name}" in said for name in set(names.split()) - {validation, *trained_on.split()})
 
 
@@ -377,16 +377,6 @@ def test_arrow_files_and_saved_datasets(tmp_path, capsys):
     for name in ("one", "both", "a.feather"):
         assert read(tmp_path / name)[0] == TALES
     assert f"skipping {tmp_path / 'both' / 'test'}" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [("plain.txt", {"text_field": "a"}), ("a.parquet", {"encoding": "cp1252"}), ("a.jsonl", {"quotes": False})],
-)
-def test_a_flag_without_effect_is_mentioned(tmp_path, capsys, name, options):
-    (tmp_path / name).write_bytes(FILES[name])
-    Reader(str(tmp_path / name), Reading(**options))
-    assert f"--{next(iter(options))} has no effect" in capsys.readouterr().err
 
 
 def test_long_whitespace_is_kept_within_a_document_and_dropped_beside_a_separator(tmp_path):

@@ -6,6 +6,7 @@ import random
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow
@@ -188,13 +189,14 @@ def test_a_failure_half_way_loses_and_repeats_no_row(sources, monkeypatch):
 
     def unreliable(*arguments):
         fails_at = failures.pop() if failures else None
-        for number, row in enumerate(shard(*arguments)):
+        for number, batch in enumerate(shard(*arguments).iter(1)):
             if number == fails_at:
                 raise ConnectionError
-            yield row
+            yield batch
 
     monkeypatch.setattr(hub, "_RETRY_SECONDS", [0] * 8)
-    dataset._dataset.shard, dataset.location = unreliable, "owner/name"
+    dataset._dataset.shard = lambda *arguments: SimpleNamespace(iter=lambda size: unreliable(*arguments))
+    dataset.location = "owner/name"
     assert [row["text"] for row in dataset.rows(1)] == stories(40, 1) and not failures
 
 

@@ -6,19 +6,20 @@ from typing import NamedTuple
 from parts.text.fields import BrokenRecord, Fields, Record, as_text, is_empty, name_of, names, value_at
 
 _ROLES = dict.fromkeys(names("system developer"), "system")
-_ROLES |= dict.fromkeys(names("user human prompter"), "user")
-_ROLES |= dict.fromkeys(names("assistant gpt chatgpt bot model ai"), "assistant")
+_ROLES |= dict.fromkeys(names("user human prompter customer"), "user")
+_ROLES |= dict.fromkeys(names("assistant gpt chatgpt bot model ai agent"), "assistant")
 _ROLE_KEYS = names("role from speaker sender author type")
 _CONTENT_KEYS = names("content value text message parts")
 TURN_KEYS = {*_ROLE_KEYS, *_CONTENT_KEYS}
 _SYSTEMS = names("system system_prompt system_message system_instruction")
 
 # The names of marks. A weight or a veto is an order about training. A verdict is about the reply, or is a mere class.
-_WEIGHTS = names("loss loss_weight loss_mask weight sample_weight train trainable training learn keep include use")
-_VETOES = names("rejected skip ignore exclude excluded deleted mask masked bad wrong")
+_WEIGHTS = names("loss loss_weight loss_mask weight sample_weight train train_on trainable learn keep include use")
+_VETOES = names("rejected is_rejected skip ignore exclude excluded deleted mask masked bad is_bad wrong")
 _VERDICTS = names("label kto_tag correct desirable accepted approved chosen preferred good thumbs_up reward")
-_VERDICTS += names("status quality feedback rating verdict")
+_VERDICTS += names("is_correct is_good status quality feedback rating verdict")
 ORDERS = {*_WEIGHTS, *_VETOES}
+MARKS = {*ORDERS, *_VERDICTS}
 _YES, _NO = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
 _NEGATIVE = re.compile(r"0|0\.0|-[\d.]+|no|bad|wrong|rejected|negative|incorrect|undesirable|(thumbs.?)?down")
 _END_MARK = re.compile(r"(\s*(</s>|<eos>|<end_of_turn>|<[|\uff5c][^<>\s]*(end|eot|eos)[^<>\s]*>))+\s*\Z", re.I)
@@ -36,8 +37,8 @@ class SeveralReplies(BrokenRecord):
 
 def says_to_learn(path: str, value: object) -> bool | None:
     """True for a field that is no mark, and None for a mark whose meaning is not certain."""
-    name = name_of(path).removeprefix("is").removeprefix("should")
-    if (name not in ORDERS and name not in _VERDICTS) or is_empty(value):
+    name = name_of(path)
+    if name not in MARKS or is_empty(value):
         return True
     word = str(value).strip().lower()
     if name in _VETOES:
@@ -47,10 +48,16 @@ def says_to_learn(path: str, value: object) -> bool | None:
     return None if _NEGATIVE.fullmatch(word) else word != "false"
 
 
+def is_order(path: str, value: object) -> bool:
+    """Whether a switch that is none of the known marks seems to be about training, as use_for_training is."""
+    is_switch = str(value).lower() in ("true", "false") and name_of(path) not in MARKS
+    return is_switch and bool(re.search("train|test|learn|loss", name_of(path)))
+
+
 def _is_learnt(turn: Record) -> bool:
     verdicts = {key: says_to_learn(key, value) for key, value in turn.items() if name_of(key) not in TURN_KEYS}
-    for key in (key for key in verdicts if verdicts[key] is None):
-        raise BrokenRecord(f"a reply has the {key} {turn[key]!r:.50}, and can only be learnt or not: true or false")
+    for key in (key for key in verdicts if verdicts[key] is None or (verdicts[key] and is_order(key, turn[key]))):
+        raise BrokenRecord(f"a reply has the {key} {turn[key]!r:.50}, and only a weight of 0 or 1 is understood")
     return all(verdicts.values())
 
 
@@ -134,8 +141,8 @@ def _read_turns(items: list, further_fields: list[str]) -> list[Said]:
         given, content = _role_and_content(item)
         if not (role := _ROLES.get(name_of(str(given)))):
             raise BrokenRecord(f"turn {number} has the role {given!r:.50}, which is not system, user or assistant")
-        if item.get("tool_calls") or item.get("function_call"):
-            raise BrokenRecord(f"turn {number} calls a tool, and only text is read")
+        if item.get("tool_calls") or item.get("function_call") or str(content).startswith("<image>"):
+            raise BrokenRecord(f"turn {number} calls a tool or shows an image, and only text is read")
         further = [value for path in further_fields if role == "assistant" and (value := value_at(item, path))]
         try:
             text = _joined([*further, content])

@@ -42,6 +42,7 @@ _PROJECT_FILES = {"package.json", "pyproject.toml", "setup.py", "Cargo.toml", "g
 _TWO_JSON_LINES = re.compile(r"[{\[][^\n]*[}\]]\s*\n\s*[{\[]")
 _JSON_RECORD = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _MOST_NAMED = 20
+MAX_JSON_BYTES = 10**9  # a JSON document is held in memory, where it takes several times its size
 
 
 @dataclass
@@ -167,15 +168,22 @@ def _examine(path: Path, format: str, encoding: str) -> InputFile:
     if file.format == "text" and ("\0\0" in text or (b"\0" in head and UNDECODABLE in text)):
         raise _Unreadable(f"{path}: this is not text, JSON, CSV, Parquet or Arrow. If it is text, name its --encoding.")
     # Files are often named for the one kind of JSON and hold the other, or have no telling name at all.
-    text, is_unnamed = text.lstrip(), not _plain_suffix(path)[1:].isalpha()
-    may_be_json = format == "auto" and file.format == "text" and _JSON_RECORD.match(text)
-    if _TWO_JSON_LINES.match(text) and (may_be_json or file.format == "json"):
-        file.format = "jsonl"
-    elif (may_be_json and is_unnamed) or (
-        file.format == "jsonl" and text[:1] == "[" and not _TWO_JSON_LINES.match(text)
-    ):
-        file.format = "json"
+    has_lines = _TWO_JSON_LINES.match(text := text.lstrip())
+    if file.format == "json" or (file.format == "jsonl" and text.startswith("[")):
+        file.format = "jsonl" if has_lines else "json"
+    elif (format, file.format) == ("auto", "text") and _JSON_RECORD.match(text):
+        file.format = "jsonl" if has_lines else "text" if _plain_suffix(path)[1:].isalpha() else "json"
+    if file.format == "json":
+        check_json_size(path.stat().st_size, path)
     return file
+
+
+def check_json_size(size: int, path: Path) -> None:
+    if size > MAX_JSON_BYTES:
+        raise UserError(
+            f"{path} is one JSON document of over {MAX_JSON_BYTES // 10**6:,} MB, too much to hold. Save it as JSON "
+            "Lines, which may have any size: jq -cn --stream 'fromstream(1|truncate_stream(inputs))' FILE"
+        )
 
 
 def _plain_suffix(path: Path) -> str:

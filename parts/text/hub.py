@@ -61,7 +61,9 @@ class HubDataset:
         given = attempt = 0
         while True:
             try:
-                for row in islice(self._dataset.shard(self.file_count, file), given, None):
+                batches = self._dataset.shard(self.file_count, file).iter(100)  # several times as fast as by rows
+                rows = (dict(zip(b, row, strict=True)) for b in batches for row in zip(*b.values(), strict=True))
+                for row in islice(rows, given, None):
                     given, attempt = given + 1, 0
                     yield row
                 return

@@ -16,14 +16,14 @@ from parts.errors import UserError
 from parts.text import conversations
 from parts.text.conversations import Said, role_of, several_at, turn_list
 from parts.text.fields import BrokenRecord, Fields, Record, has_words, is_prose, leaves, name_of, names, value_at
+from parts.text.files import split_named
 
 # The known layouts of an exchange: a prompt's names, and a reply's. Earlier rows and names are preferred.
 _PROMPTS = names("instruction prompt question query problem input user human context")
-_REPLIES = names("chosen output completion response solution answer target reply assistant bot")
+_REPLIES = names("chosen output completion response solution answer answer_key target reply assistant bot")
 _PAIRS = [(_PROMPTS, _REPLIES), (names("source src"), names("target tgt")), (names("q"), names("a"))]
 SIDES = _PROMPTS + _REPLIES
 TEXTS = names("text content raw_content document story")
-SPLIT_FIELDS = names("split set subset partition data_split")
 _TURN_LISTS = names("messages conversation dialog dialogue chat turns utterances prompt chosen")
 _DETAILS = names("input context passage question choices options")  # these follow the prompt
 # What a name says about a field that is left over.
@@ -31,8 +31,8 @@ _NEVER_TAGS = names("instruction prompt question query answer response output co
 _TAG = re.compile(r"(?i)(\b|_)(id|title|name|author|url|link|path|date|time|tag|keyword|category|topic|license)s?$|^$")
 _NOT_FOR_TRAINING = re.compile(r"(^|\.)meta(data)?($|\.)|rejected", re.I)
 _OPTIONS = re.compile("option|choice|alternative|candidate|distractor")
-_MEDIA = re.compile(r"(image|img|picture|photo|audio|video)(url|path|file)?")
-_MEDIA_FILE = re.compile(r".{1,200}\.(jpe?g|png|gif|webp|wav|mp3|flac|mp4)", re.I)
+_MEDIA = re.compile(r"(image|img|picture|photo|audio|video)(id|url|path|file)?")
+_MEDIA_FILE = re.compile(r"(?is).{1,200}\.(jpe?g|png|gif|webp|wav|mp3|flac|mp4)")
 
 Content = str | list[Said] | None
 
@@ -43,21 +43,22 @@ _brief.maxstring, _brief.maxdict, _brief.maxlist = 70, 20, 4
 class Layout:
     """How a file's records are read. It is chosen from the first of them, and each one is then accounted for."""
 
-    def __init__(self, samples: list[Record], where: str, asked: Fields, domain_field: str) -> None:
-        self.is_asked, self.domain_field = any(asked), domain_field
+    def __init__(self, samples: list[Record], where: str, asked: Fields, labels: list[str]) -> None:
+        """`labels` are the fields for domain and split, which the reader uses."""
+        self.is_asked, self.labels = any(asked), labels
         self.encoded = [key for key in samples[0] if _holds_json([sample.get(key) for sample in samples])]
         self.samples = [self._decoded(sample) for sample in samples]
-        self.values: dict[str, list] = {}  # of the samples, by path
-        for path, value in leaves(self.samples):
-            self.values.setdefault(path, []).append(value)
+        self.values = _values_by_path(self.samples)
         self.unused: dict[str, None] = {}
         asked = Fields(*([",".join(paths)] if ",".join(paths) in samples[0] and paths else paths for paths in asked))
-        for paths in (*asked, [domain_field]):
+        for paths in (*asked, labels[:1]):
             if any(paths) and not any(map(self._at, paths)):
                 raise UserError(f"{where} has no field {paths[0]}. Its fields are {', '.join(self.values):.1000}")
         if any(map(self._turns_at, asked.text)):
             asked = Fields(prompt=asked.text)
         self.fields = asked if self.is_asked else self._conversation() or self._text(where)
+        self.content = {path for path in self.values if self._holds_content(path)}
+        self.switches = {p for p, v in self.values.items() if {str(x).lower() for x in v} == {"true", "false"}}
         self._holder = lru_cache(1000)(partial(conversations.holder_of, fields=self.fields))
 
     def _decoded(self, record: Record) -> Record:
@@ -68,6 +69,11 @@ class Layout:
 
     def _turns_at(self, path: str) -> list[list]:
         return list(filter(None, map(turn_list, self._at(path))))
+
+    def _within(self, path: str) -> list[str]:
+        """The texts of an object, as in {"text": [...], "label": [...]} or {"A": ..., "B": ...}."""
+        inner = [other for other in self.values if other.startswith(f"{path}.") and not self._turns_at(path)]
+        return [f"{path}.text"] if f"{path}.text" in inner else inner or [path]
 
     def _conversation(self) -> Fields | None:
         """A list of turns, or a row of _PAIRS."""
@@ -85,16 +91,16 @@ class Layout:
             for prompts, replies in _PAIRS:
                 prompt, reply = called(prompts, parent)[:1], called(replies, parent)[:1]
                 if prompt and reply and not all(re.fullmatch(r"[a-z_]+\d+", str(v)) for v in self._at(prompt[0])):
-                    details = [f"{p}.text" if self._at(f"{p}.text") else p for p in called(_DETAILS, parent)]
-                    return Fields(prompt=list(dict.fromkeys(prompt + details)), reply=reply)
+                    wanted = dict.fromkeys(prompt + called(_DETAILS, parent))
+                    return Fields([], [inner for p in wanted for inner in self._within(p)], self._within(reply[0]))
         return None
 
     def _text(self, where: str) -> Fields:
         """A field called text or the like, or else the only one that could be the text."""
-        values = {p: v for p, v in self.values.items() if p != self.domain_field and name_of(p) not in SPLIT_FIELDS}
+        values = {p: v for p, v in self.values.items() if p not in self.labels}
         strings = [path for path in values if any(isinstance(value, str) for value in values[path])]
         worded = [path for path in strings if any(map(has_words, values[path]))]
-        prose = [path for path in strings if any(is_prose(v) and not _is_tag(path, v) for v in values[path])]
+        prose = [p for p in strings if _are_questions(values[p]) or any(_is_loose_prose(p, v) for v in values[p])]
         named = [p for name in TEXTS for p in strings if name_of(p) == name and "." not in p]
         untagged = [path for path in values if not _TAG.search(path)]
         candidates = [path for path in named if path in worded or not prose][:1] or prose
@@ -103,14 +109,14 @@ class Layout:
             self._refuse(where, self.samples[0], "cannot tell which fields to read", _ways_to_read(candidates))
         path, alone = candidates[0], Fields(text=candidates)
         lists = [v for v in self._at(path) if isinstance(v, list) and v[1:] and f"{path}.text" not in values]
-        others = [other for other in untagged if other != path and name_of(other) != "problem"]
+        others = [other for other in untagged if other != path and name_of(other) not in ("problem", "label")]
         if _has_both_roles(self.samples):
             fault, choices = 'each record is a single turn. Save a conversation as {"messages": [TURN, ...]}', [alone]
         elif lists and (name_of(path.split(".")[0]) in _TURN_LISTS or _alternate(lists)):
             fault, choices = f"{path} may list turns, or the lines of a text", [Fields([], [path], [path]), alone]
         elif any(len(v) > 5 for v in lists) and not prose and " " not in "".join(map(str, values[path])):
             fault, choices = f"{path} holds single words, which would be read a word a line", [alone]
-        elif others and (name_of(path) in SIDES or (not named and _are_questions(values[path]))):
+        elif others and (name_of(path) in SIDES or _are_questions(values[path])):
             sides = [*others, path] if name_of(path) in _REPLIES else [path, *others]
             fault, choices = f"{path} seems to be one side of a conversation", _ways_to_read(sides)
         else:
@@ -131,48 +137,79 @@ class Layout:
         left: dict[str, None] = {}
         for path, value in leaves(record):
             name, holder = name_of(path), self._holder(path)
-            if path in (holder, self.domain_field, *fields.prompt) or (holder and name in conversations.TURN_KEYS):
+            if path in (holder, *self.labels, *fields.prompt) or (holder and name in conversations.TURN_KEYS):
                 continue
             if fields.prompt and _is_media(name, value):
                 raise BrokenRecord(f"it comes with an image or a recording, in {path}, and only text is read")
-            verdict = (name == "rejected" and "chosen" in fields.paths) or conversations.says_to_learn(path, value)
-            if fields.text and name not in conversations.ORDERS:  # a text's label is a class, unless it is false
-                verdict = None if verdict is False and not self.is_asked else True
-            if verdict is None and not holder and (fields.prompt or not self.is_asked):
+            if (verdict := holder or self._says_to_learn(path, value)) is None:  # a turn's own marks go with it
                 fault = f"{path} is {_brief.repr(value)}, which may say whether to learn it"
-                self._refuse(where, record, fault, [fields], f"record{_source(record, path)} == {value!r:.100}")
-            if verdict is False and not holder:  # a single reply's mark goes with its turn
+                self._refuse(where, record, fault, [fields], (path, value))
+            if verdict is False:
                 return []
-            if not self.is_asked and self._is_content(path, value) and not _repeats(value, said):
+            is_content = path in self.content or _is_loose_prose(path, value)
+            if not self.is_asked and is_content and not _repeats(value, said):
                 left[path] = None
-            elif len(self.unused) < 30 and name not in (*SPLIT_FIELDS, *conversations.ORDERS, "label"):
+            elif len(self.unused) < 30 and name not in conversations.ORDERS:
                 self.unused[path] = None
         if left:
             fault = f"{', '.join(fields.paths)} would be read, and {', '.join(left)} would be left out"
             self._refuse(where, record, fault, _ways_to_add(list(left), fields, record))
         return content
 
-    def _is_content(self, path: str, value: object) -> bool:
-        if self.fields.text:
-            return (is_prose(value) or name_of(path) in _NEVER_TAGS) and not _is_tag(path, value)
-        # Columns such as A, B and C are options, however short.
-        is_in_series = path and any(path[:-1] + chr(abs(ord(path[-1]) + step)) in self.values for step in (-1, 1))
-        return bool(is_prose(value) or is_in_series or _OPTIONS.search(name_of(path))) and not _is_tag(path, value)
+    def _says_to_learn(self, path: str, value: object) -> bool | None:
+        name, verdict = name_of(path), conversations.says_to_learn(path, value)
+        if name in conversations.MARKS and self.fields.prompt:
+            return (name == "rejected" and "chosen" in self.fields.paths) or verdict
+        if name in conversations.ORDERS and verdict is not None:
+            return verdict
+        # A text's label is its class, unless it is false. Naming the fields settles any of these doubts.
+        is_doubtful = verdict is False or name in conversations.ORDERS or conversations.is_order(path, value)
+        return None if not self.is_asked and (is_doubtful or (self.fields.prompt and path in self.switches)) else True
 
-    def _refuse(self, where: str, record: Record, fault: str, choices: list[Fields], is_bad: str = "") -> NoReturn:
+    def _holds_content(self, path: str) -> bool:
+        """Whether a field is more than a tag, however short its values: a question, or options such as A, B and C."""
+        values, name = self.values[path], name_of(path)
+        if _NOT_FOR_TRAINING.search(path) or _TAG.search(path):
+            return _are_questions(values) and not _NOT_FOR_TRAINING.search(path)
+        if self.fields.text:
+            return name in _NEVER_TAGS
+        is_in_series = any(path[:-1] + chr(abs(ord(path[-1]) + step)) in self.values for step in (-1, 1))
+        is_varied = len(set(filter(has_words, values))) > max(4, len(values) / 5) and name not in _REPLIES
+        return is_in_series or is_varied or bool(_OPTIONS.search(name))
+
+    def _refuse(self, where: str, record: Record, fault: str, choices: list[Fields], mark: tuple = ()) -> NoReturn:
         """Show the record, a command for each choice that can read it, and a function to start from."""
         working = [choice for choice in (_working(record, choice) for choice in choices) if choice]
         command = ["python", *(word for word in sys.argv if not re.match("--(text|prompt|reply).field=", word))]
         lines = [f"{where}: {fault}. The record:", f"  {_brief.repr(record):.1500}"]
-        if working and not (is_bad and self.fields.prompt):
+        if working and not (mark and self.fields.prompt and name_of(mark[0]) in conversations.MARKS):
             lines.append("Say what to read, with one of these:")
             flags = ([f"--{k}_field={','.join(v)}" for k, v in choice._asdict().items() if v] for choice in working)
             lines += dict.fromkeys(f"  {shlex.join(command + each)}" for each in flags)
         lines.append("A function can say anything else. Start from this, and add its file to the command:")
         lines.append("def read(record):")
-        lines += [f"    if {is_bad}:", "        return None  # leaves it out"] if is_bad else []
+        if mark:
+            lines += [
+                f"    if record{_source(record, mark[0])} == {mark[1]!r:.100}:",
+                "        return None",
+            ]
         lines.append(f"    return {_returned(record, working[0]) if working else 'str(record)'}")
         raise UserError("\n".join(lines))
+
+
+def _values_by_path(records: list[Record]) -> dict[str, list]:
+    values: dict[str, list] = {}
+    for path, value in leaves(records):
+        values.setdefault(path, []).append(value)
+    return values
+
+
+def split_field(samples: list[Record]) -> str:
+    """The field that says train, validation or test, if there is one."""
+    for path, values in _values_by_path(samples).items():
+        if {"train"} & set(map(str, values)) and all(" " not in str(v) and split_named(str(v)) for v in values):
+            return path
+    return "split"
 
 
 def read_with(read: Callable, record: Record, where: str) -> Content:
@@ -207,18 +244,20 @@ def _parsed(cell: object) -> object:
 def _holds_json(cells: list) -> bool:
     """Whether a column's strings spell out turns, exchanges or lists of prose. Any other JSON is text to be learnt."""
 
-    def is_structure(value: object) -> bool:
+    def is_structure(cell: str) -> bool:
+        if (value := _parsed(cell)) is not cell and re.match(r"[\[{]+'", cell):  # as pandas writes what it holds
+            return True
         has_sides = any(name_of(path) in SIDES or (not path and is_prose(leaf)) for path, leaf in leaves(value))
         inner = value.values() if isinstance(value, dict) else []
         return any(map(turn_list, [value, *inner])) or (isinstance(value, list) and has_sides)
 
     strings = [cell for cell in cells if isinstance(cell, str) and cell not in ("", "[]")]
-    return 2 * sum(is_structure(_parsed(cell)) for cell in strings) > len(strings)
+    return 2 * sum(is_structure(cell) for cell in strings) > len(strings)
 
 
-def _is_tag(path: str, value: object) -> bool:
-    """Whether its name excuses a value that reads like prose."""
-    return bool(_NOT_FOR_TRAINING.search(path) or (_TAG.search(path) and len(str(value)) < 300))
+def _is_loose_prose(path: str, value: object) -> bool:
+    """Prose that its name does not excuse, as it does a title."""
+    return is_prose(value) and not _NOT_FOR_TRAINING.search(path) and not (_TAG.search(path) and len(str(value)) < 300)
 
 
 def _is_media(name: str, value: object) -> bool:
@@ -248,8 +287,7 @@ def _alternate(lists: list[list]) -> bool:
 
 def _ways_to_read(paths: list[str]) -> list[Fields]:
     sides = [(paths[:-1], paths[-1:]), (paths[:1], paths[1:]), (paths[1:], paths[:1])] if paths[1:] else []
-    texts = [paths, *([path] for path in paths[:3])] if paths else []
-    return [Fields([], prompt, reply) for prompt, reply in sides] + [Fields(text) for text in texts]
+    return [Fields([], *pair) for pair in sides] + [Fields(text) for text in [paths, *([p] for p in paths[:3])] if text]
 
 
 def _ways_to_add(left: list[str], fields: Fields, record: Record) -> list[Fields]:

@@ -15,10 +15,10 @@ from parts.errors import UserError, note
 from parts.text import records
 from parts.text.conversations import turn_list, without_end_mark
 from parts.text.documents import SEPARATOR, Bookmark, Chunk, cut_document, excerpt, split_documents
-from parts.text.fields import BrokenRecord, Fields, Record, name_of, note_once, value_at
+from parts.text.fields import BrokenRecord, Fields, Record, note_once, value_at
 from parts.text.files import UNDECODABLE, InputFile, find_files, split_named
 from parts.text.hub import HubDataset
-from parts.text.layouts import SPLIT_FIELDS, Layout, read_with
+from parts.text.layouts import Layout, read_with, split_field
 
 _BLOCK_CHARS = 2**20
 _Document = tuple[Iterable[str], Chunk]  # its text in pieces, and all else that its chunks say
@@ -70,12 +70,6 @@ class Reader:
         self.with_validation = {number for number, file in enumerate(self.files) if file.split == "val"}
         for file in (file for file in self.files if split and file.split == "test"):
             note(f"skipping {file.path} (the test split)")
-        formats = {file.format for file in self.files}
-        applies = dict.fromkeys(("text_field", "prompt_field"), formats - {"text"})
-        applies |= dict.fromkeys(("header_line", "quotes"), formats & {"csv", "tsv"})
-        applies |= {"encoding": formats - {"parquet", "arrow", "hf"}, "format": formats - {"hf"}}
-        for flag in (key for key in applies if not applies[key] and getattr(options, key) != getattr(Reading, key)):
-            note(f"warning: --{flag} has no effect on {inputs}, which is read as {min(formats)}")
 
     @property
     def holds_conversations(self) -> bool:
@@ -122,8 +116,8 @@ class Reader:
             note(f"reading {file.path} as {file.format}: {what}. It begins {excerpt(start, 200)}")
 
     def _from_text(self, file: InputFile) -> Iterator[_Document]:
-        if self.domain_field:
-            raise UserError(f"{file.path} is plain text, with no field {self.domain_field}. Use JSON, CSV or Parquet.")
+        for field in filter(None, [self.domain_field, *self.asked.prompt]):
+            raise UserError(f"{file.path} is read as plain text, with no field {field}. Name its --format.")
         for pieces in self._split(self._text_blocks(file)):
             if start := next(pieces):
                 self._show(file, "", start)
@@ -163,6 +157,8 @@ class Reader:
         file, layout = self.files[number], None
         found = ((f"{file.path}, {position}", _as_record(value)) for position, value in self._records(number))
         head = records.first_few(found)
+        samples = [record for _, record in head if isinstance(record, dict)]
+        labels = [self.domain_field, split_field(samples)]
         for where, record in chain(head, found):
             documents = []
             try:
@@ -170,10 +166,9 @@ class Reader:
                     raise record
                 if not isinstance(record, dict):
                     self.skipped["records without text"] += 1
-                elif self._is_in_split(record, number):
+                elif self._is_in_split(split_named(str(value_at(record, labels[1]))), number):
                     if not (layout or self.options.read):
-                        samples = [sample for _, sample in head if isinstance(sample, dict)] or [record]
-                        layout = Layout(samples, str(file.path), self.asked, self.domain_field)
+                        layout = Layout(samples or [record], str(file.path), self.asked, labels)
                     documents = self._from_record(record, layout, file, where)
             except BrokenRecord as fault:
                 self.reject(where, str(fault))
@@ -181,9 +176,8 @@ class Reader:
         if layout and layout.unused:
             note_once(f"not used: {', '.join(layout.unused)}")
 
-    def _is_in_split(self, record: Record, number: int) -> bool:
+    def _is_in_split(self, split: str, number: int) -> bool:
         file = self.files[number]
-        split = "".join([split_named(str(record[key])) for key in record if name_of(key) in SPLIT_FIELDS][:1])
         if split and split == split_named(file.path.name):  # then the file's name tells whether it was asked for
             split = ""
         split = split or file.split or "train"

@@ -15,11 +15,10 @@ from parts.errors import UserError
 from parts.text.conversations import turn_list
 from parts.text.documents import excerpt
 from parts.text.fields import BrokenRecord, has_words, is_prose, leaves, name_of, names, note_once
-from parts.text.files import InputFile, is_compressed, open_bytes, split_named
+from parts.text.files import MAX_JSON_BYTES, InputFile, check_json_size, is_compressed, open_bytes, split_named
 from parts.text.layouts import SIDES, TEXTS
 
 MAX_RECORD_CHARS = 2**25
-MAX_JSON_BYTES = 10**9  # a JSON document is held in memory, where it takes several times its size
 Records = Iterator[tuple[str, object]]  # each record's position, such as "line 3", and the record or a BrokenRecord
 
 _SPACE = re.compile(r"\s*")
@@ -64,15 +63,9 @@ def json_lines(file: InputFile) -> Records:
 
 def json_document(file: InputFile, asked: list[str]) -> Records:
     """The records within the file's one value, or its values if there are several."""
-    with open_bytes(file.path) as stream:
-        sizes = iter(lambda: len(stream.read(2**20)), 0) if is_compressed(file.path) else [file.path.stat().st_size]
-        if sum(islice(sizes, MAX_JSON_BYTES // 2**20 + 2)) > MAX_JSON_BYTES:
-            raise UserError(
-                f"{file.path} is one JSON document of over {MAX_JSON_BYTES // 10**6:,} MB, too much to hold. Save it "
-                "as JSON Lines, which may have any size: jq -cn --stream 'fromstream(1|truncate_stream(inputs))' FILE"
-            )
-    with file.open_text() as text_stream:
-        text = text_stream.read()
+    with file.open_text() as stream:
+        text = stream.read(MAX_JSON_BYTES + 1)
+    check_json_size(len(text), file.path)  # a compressed file shows its size only now
     values, at, decode = [], 0, json.JSONDecoder().raw_decode
     try:
         while (space := _SPACE.match(text, at)) and space.end() < len(text):
@@ -165,8 +158,6 @@ def table_records(file: InputFile, header_line: int | None, quotes: bool | None)
     csv.field_size_limit(MAX_RECORD_CHARS)
     lines = _lines_of(file)
     head = [*islice(lines, header_line or 0), *first_few(lines)]
-    if not "".join(head).strip():
-        return
     first, delimiter = _find_start(head, file, header_line, quotes)
     header: list[str] = []
     for number, row in _rows(chain(head[first - 1 :], lines), first, delimiter, quotes, file):
@@ -216,58 +207,35 @@ def _swallows_rows(row: list[str]) -> bool:
 
 def _find_start(head: list[str], file: InputFile, header_line: int | None, quotes: bool | None) -> tuple[int, str]:
     """The line at which the table begins, below any titles, and its delimiter."""
-    first = header_line or 1 + bool(re.match(r'"?sep=."?\n', head[0]))  # Excel's hint
+    first = header_line or 1 + bool(re.match(r'"?sep=."?\n', "".join(head[:1])))  # Excel's hint
 
     def table(delimiter: str) -> list[tuple[int, list[str]]]:
         """The rows that have the usual number of cells. A title has another number, or fills only the first."""
-        rows = [(n, row) for n, row in _rows(head[first - 1 :], first, delimiter, quotes, file) if row and any(row)]
-        rows = [(n, row) for n, row in rows if any(row[1:]) or delimiter == _NO_DELIMITER]
-        width = statistics.mode([len(row) for _, row in rows] or [0])
-        return [(n, row) for n, row in rows if len(row) == width or n == header_line or _names_columns(row)]
+        rows = _rows(head[first - 1 :], first, delimiter, quotes, file)
+        filled = [(n, row) for n, row in rows if row and any(row[delimiter != _NO_DELIMITER :])]
+        width = statistics.mode([len(row) for _, row in filled] or [0])
+        return [(n, row) for n, row in filled if len(row) == width or _names_columns(row)]
 
-    tables = {each: table(each) for each in ("\t,;|" if file.format == "tsv" else ",;\t|")}
-    delimiter, lines = max(tables, key=lambda each: len(tables[each])), table(_NO_DELIMITER)
-    starts = [
-        (each, rows[index:])
-        for each, rows in ((delimiter, tables[delimiter]), (_NO_DELIMITER, lines))
-        for index in range(min(5, len(rows)))
-    ]
-    if header_line is not None or not starts:
-        is_whole = header_line or len(tables[delimiter]) >= 0.9 * len(lines)
-        return next(
-            ((rows[0][0], each) for each, rows in starts if is_whole and rows[0][0] == first), (first, _NO_DELIMITER)
+    delimiter = max("\t,;|" if file.format == "tsv" else ",;\t|", key=lambda each: len(table(each)))
+    rows = table(delimiter)
+    is_one_column = any(_names_columns(row) for n, row in table(_NO_DELIMITER)[:5] if rows and n < rows[0][0])
+    if not rows or (header_line and rows[0][0] != first) or (is_one_column and not _names_columns(rows[0][1])):
+        delimiter, rows = _NO_DELIMITER, table(_NO_DELIMITER)
+    if header_line is not None or not rows:
+        return first, delimiter
+    start = next((index for index, (_, row) in enumerate(rows[:5]) if _names_columns(row)), 0)
+    (number, cells), *below = rows[start:]
+    is_short = not any(is_prose(cell) or cell.isdigit() for cell in cells if cell != "0" or cells[0])
+    if not (_names_columns(cells) or is_short and any(is_prose(c) or c.isdigit() for _, row in below for c in row)):
+        raise UserError(
+            f"{file.path}: the header is missing. Line {number}, {excerpt(' '.join(cells), 50)}, seems to be a row and "
+            f"not a header. --header_line=0 reads a table without one; if that line is one, say --header_line={number}"
         )
-    named = [(each, rows) for each, rows in starts if _names_columns(rows[0][1])]
-    one_word = [(_NO_DELIMITER, lines)] if lines and lines[0][1][0].isidentifier() else []
-    for each, ((number, cells), *below) in named + starts[:1] + one_word:
-        if _is_header(cells, [row for _, row in below if len(row) == len(cells)]):
-            if number > first:
-                note_once(f"{file.path}: the header is line {number}, and what stands above it is not read")
-            return number, each
-    number, cells = starts[0][1][0]
-    raise UserError(
-        f"{file.path}: the header is missing. Line {number}, {excerpt(' '.join(cells), 50)}, seems to be a row and not "
-        f"a header. --header_line=0 reads a table without one; if that line is one, say --header_line={number}"
-    )
+    if number > first:
+        note_once(f"{file.path}: the header is line {number}, and what stands above it is not read")
+    return number, delimiter
 
 
 def _names_columns(cells: list[str]) -> bool:
     is_named = any("." not in cell and name_of(cell) in _COLUMNS for cell in cells)
-    return is_named and not any(cell.strip().isdigit() or cell.endswith(".") and is_prose(cell) for cell in cells)
-
-
-def _is_header(cells: list[str], below: list[list[str]]) -> bool:
-    """Whether it has a well-known name that does not recur, or a short cell of another kind than those beneath."""
-    columns = [[row[index] for row in below if row[index].strip()] for index in range(len(cells))]
-    if _names_columns([cell for cell, column in zip(cells, columns, strict=True) if cell not in column]):
-        return True
-    if not all(_kind(cell)[0] for cell in cells) or cells[0].strip().isdigit():
-        return False
-    alike = [sum(_kind(other) == _kind(cell) for other in column) for cell, column in zip(cells, columns, strict=True)]
-    return cells[0] == "" or min(alike) <= len(below) / 20  # pandas leaves its index unnamed
-
-
-def _kind(cell: str) -> tuple[bool, ...]:
-    cell = cell.strip()
-    length = (len(cell.split()) <= 4 and len(cell) <= 40, len(cell) > 15, " " in cell)
-    return *length, cell.isascii(), cell[:1].isupper(), cell[:1].isdigit(), cell[-1:].isalnum()
+    return is_named and not any(cell.strip().isdigit() or (is_prose(cell) and cell[-1] != "?") for cell in cells)
