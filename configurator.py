@@ -4,16 +4,19 @@ A setting is one line of the dataclass. Its type checks the value, and its comme
 """
 
 import ast
+import inspect
 import math
 import os
+import re
 import sys
-from collections.abc import Mapping
+import traceback
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from parts.errors import UserError, note
+from parts.errors import UserError, note, suggest
 
 Count = Annotated[int, "0 or more"]
 Amount = Annotated[float, "0 or more"]
@@ -21,6 +24,7 @@ Values = dict[str, Any]  # settings by name
 
 _Settings = TypeVar("_Settings")
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_TYPE_NAMES = {NoneType: "None", bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
 class _Typed(str):
@@ -29,16 +33,14 @@ class _Typed(str):
 
 def configure(schema: type[_Settings], positional: str = "") -> _Settings:
     """The settings that this process's command line asks for. Bare arguments may go to a `positional` list."""
-    return build(schema, read_arguments(schema, positional=positional))
+    return build(schema, read_arguments(schema, positional))
 
 
-def read_arguments(schema: type, positional: str = "") -> Values:
+def read_arguments(schema: type, positional: str = "", also_in_help: Iterable[type] = ()) -> Values:
     """The keys that the command line and its config files give, in the order given, as yet unchecked."""
     arguments = sys.argv[1:]
     if "--help" in arguments or "-h" in arguments:
-        from parts.setting_help import print_help
-
-        print_help(schema)
+        _print_help([schema, *also_in_help])
         sys.exit()
     given: Values = {}
     while arguments:
@@ -48,9 +50,7 @@ def read_arguments(schema: type, positional: str = "") -> Values:
         elif positional and not argument.endswith(".py"):
             update = {positional: [*given.get(positional, []), argument]}
         else:
-            from parts.config_files import read_config_file
-
-            update = read_config_file(argument)
+            update = _read_config_file(argument, schema)
             for key, value in update.items():
                 if isinstance(given.get(key), _Typed) and given[key] != str(value):
                     note(f"--{key} is overridden by {argument}, which sets {value!r}. Put flags after config files.")
@@ -67,31 +67,63 @@ def build(schema: type[_Settings], values: Values) -> _Settings:
 
 def check(schema: type, values: Mapping[str, object]) -> Values:
     """`values`, each converted to the type of its setting."""
-    types, defaults = _types(schema), {entry.name: entry.default for entry in fields(schema)}
+    types, defaults = types_of(schema), {entry.name: entry.default for entry in fields(schema)}
     checked: Values = {}
     for key, value in values.items():
         if key not in types:
-            from parts.errors import suggest
-
             raise UserError(f"there is no setting called {key}.{suggest(key, types)} --help lists them all.")
         try:
             is_auto = defaults[key] is None and str(value) in ("None", "auto")
             checked[key] = None if is_auto else _convert(value, types[key])
         except ValueError:
-            from parts.setting_help import describe
-
-            raise UserError(f"{key} must be {describe(types[key])}, not {value!r}.") from None
+            raise UserError(f"{key} must be {_describe(types[key])}, not {value!r}.") from None
     return checked
 
 
-def marked(schema: type, mark: str) -> set[str]:
-    """The settings whose type carries this mark, as Shape[int] carries "shape"."""
-    return {key for key, kind in _types(schema).items() if mark in _unwrap(kind)[1]}
+def marked(schema: type, *marks: str) -> set[str]:
+    """The settings whose type carries one of these marks, as Shape[int] carries "shape"."""
+    return {key for key, kind in types_of(schema).items() if set(marks) & set(_unwrap(kind)[1])}
 
 
-def _types(schema: type) -> dict[str, object]:
+def types_of(schema: type) -> dict[str, object]:
     hints = get_type_hints(schema, include_extras=True)
     return {entry.name: hints[entry.name] for entry in fields(schema)}
+
+
+def _read_flag(flag: str, following: list[str], schema: type) -> Values:
+    """--key=value; or --key value, which takes the value out of `following`; or a bare --key, which means true."""
+    key, equals, text = flag[2:].partition("=")
+    key = key.replace("-", "_")
+    if equals:
+        return {key: _Typed(text)}
+    if not following or following[0].startswith("--"):
+        return {key: True}
+    is_switch = any(_unwrap(kind)[0] is bool for kind in _alternatives(types_of(schema).get(key)))
+    if is_switch and following[0].lower() not in (*_BOOLEANS, "auto"):
+        return {key: True}
+    text = following.pop(0)
+    if os.path.isfile(text) and following and not following[0].startswith("--"):
+        raise UserError(f"--{key} takes one value. Put a glob in quotes, and config files first.")
+    return {key: _Typed(text)}
+
+
+def _read_config_file(name: str, schema: type) -> Values:
+    """Plain Python, whose top-level names are settings. Imports, _names and other functions are its own helpers."""
+    path = next((p for p in (Path(name), Path(__file__).parent / name) if p.is_file()), None)  # presets from any folder
+    if path is None or path.suffix != ".py":
+        raise UserError(f"{name} is not an existing .py config file. A setting is written --key=value.")
+    namespace: Values = {"__file__": str(path)}
+    try:
+        tree = ast.parse(path.read_bytes(), str(path))
+        exec(compile(tree, str(path), "exec"), namespace)
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        line = lines[-1] if lines else getattr(error, "lineno", 1)
+        raise UserError(f"{path}, line {line}: {type(error).__name__}: {error}") from None
+    helpers = {node.asname or node.name.split(".")[0] for node in ast.walk(tree) if isinstance(node, ast.alias)}
+    helpers |= {key for key, value in namespace.items() if key.startswith("_") or callable(value)}
+    helpers -= {key for key, kind in types_of(schema).items() if Callable in map(get_origin, _alternatives(kind))}
+    return {key: value for key, value in namespace.items() if key not in helpers}
 
 
 def _unwrap(kind: object) -> tuple[object, list[str]]:
@@ -121,8 +153,11 @@ def _convert(value: object, kind: object) -> object:
 
 
 def _convert_to(value: object, kind: object, marks: list[str]) -> object:
-    if get_origin(kind) is Literal:
-        return {str(choice): choice for choice in get_args(kind)}[str(value)]
+    outer, inner = get_origin(kind) or kind, get_args(kind)
+    if outer is Literal:
+        return {str(choice): choice for choice in inner}[str(value)]
+    if outer is Callable and callable(value):
+        return value
     if kind is str and isinstance(value, str | Path):
         return str(value)
     if kind is bool and str(value).lower() in _BOOLEANS:
@@ -133,25 +168,45 @@ def _convert_to(value: object, kind: object, marks: list[str]) -> object:
         if not math.isfinite(value) or (value < 0 and "0 or more" in marks) or (kind is int and value % 1):
             raise ValueError
         return int(value) if kind is int else float(value)
-    if not isinstance(value, list | tuple | dict | set):
+    if outer in (dict, set) and isinstance(value, outer):
+        return _literal(value)
+    if outer not in (list, tuple) or not isinstance(value, list | tuple):
         raise ValueError
-    from parts.setting_containers import convert_container
+    kinds = inner if outer is tuple and ... not in inner else inner[:1] * len(value)
+    items = [_convert(*pair) for pair in zip(value, kinds, strict=True)] if inner else list(map(_literal, value))
+    return items if outer is list else tuple(items)
 
-    return convert_container(value, kind, _convert, _Typed)
+
+def _literal(value: object) -> object:
+    """Only literals survive both a checkpoint and RUN/config.py."""
+    if isinstance(value, _Typed):
+        return str(value) if value.isidentifier() else ast.literal_eval(value)
+    return ast.literal_eval(repr(value))
 
 
-def _read_flag(flag: str, following: list[str], schema: type) -> Values:
-    """--key=value; or --key value, which takes the value out of `following`; or a bare --key, which means true."""
-    key, equals, text = flag[2:].partition("=")
-    key = key.replace("-", "_")
-    if equals:
-        return {key: _Typed(text)}
-    if not following or following[0].startswith("--"):
-        return {key: True}
-    is_switch = any(_unwrap(kind)[0] is bool for kind in _alternatives(_types(schema).get(key)))
-    if is_switch and following[0].lower() not in (*_BOOLEANS, "auto"):
-        return {key: True}
-    text = following.pop(0)
-    if os.path.isfile(text) and following and not following[0].startswith("--"):
-        raise UserError(f"--{key} takes one value. Put a glob in quotes, and config files first.")
-    return {key: _Typed(text)}
+def _describe(kind: object) -> str:
+    outer, inner = get_origin(kind), get_args(kind)
+    if outer is Annotated:
+        return _describe(inner[0]) + (" (0 or more)" if "0 or more" in inner else "")
+    if outer in (Union, UnionType):
+        return " or ".join(map(_describe, inner))
+    if outer is Literal:
+        return " or ".join(map(str, inner))
+    if outer is Callable:
+        return "a function in a config file"
+    if isinstance(kind, type) and kind in _TYPE_NAMES:
+        return _TYPE_NAMES[kind]
+    return f"a {kind}" if inner else f"a {getattr(kind, '__name__', kind)} of plain values"
+
+
+def _print_help(schemas: list[type]) -> None:
+    print(inspect.getdoc(sys.modules[schemas[0].__module__]), "\n\nArguments: [config.py ...] [--key=value ...]\n")
+    lines: dict[str, str] = {}
+    for schema in schemas:
+        source = "".join(inspect.getsource(base) for base in schema.__mro__[:-1])
+        comments = dict(re.findall(r"^ +(\w+): .*?  # (.*)$", source, re.MULTILINE))
+        for entry in fields(schema):
+            default = entry.default_factory() if callable(entry.default_factory) else entry.default
+            flag = f"--{entry.name}={'auto' if default is None else repr(default)}"
+            lines.setdefault(entry.name, f"  {flag:36} {comments.get(entry.name, '')}")
+    print("\n".join(lines.values()))

@@ -12,24 +12,26 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
+from torch import nn
 from tqdm import tqdm
 
 from configurator import Count, configure
-from model import Transformer
+from model import AUTO, IGNORE, Output, Transformer
 from parts import devices
 from parts.checkpoint import model_of, open_checkpoint
+from parts.data.batches import Batch
 from parts.data.datasets import open_dataset
 from parts.data.scored_text import share_found, tokenize
 from parts.data.shards import Tokens
+from parts.distributed import World
 from parts.errors import UserError, note, printable, run_script
 from parts.fast_decoding import speed_up_decoding
 from parts.files import Checkpoint
-from parts.processes import World
 from parts.text.reading import Reader, Reading
 from parts.tokenizers.base import Tokenizer
 from parts.tokenizers.loading import load_tokenizer, tokenizers_match
-from parts.training.evaluation import score_tokens
+from parts.training.cpu_kernels import speed_up_attention
+from parts.training.scoring import ScoreInChunks, score_batches, windows_of
 
 
 @dataclass
@@ -38,24 +40,32 @@ class Settings(Reading):
     input: list | str = ""  # text or conversations, in any form that prepare.py reads
     dataset: str = ""  # or a prepared dataset; with neither, the one that the model was trained on
     split: Literal["val", "train"] = "val"  # of the dataset
-    block_size: Count = 0  # tokens in a window; 0 is the model's context
+    block_size: Count = 0  # tokens in a window, even beyond the model's context; 0 is the length that it was trained at
     stride: Count = 0  # tokens between windows; 0 is block_size, and less gives each token more context
     tasks: list[str] = field(default_factory=list)  # lm-eval's tasks, with commas between
     task_dir: str = ""  # a folder of further task files
     limit: Count = 0  # examples of each task; 0 takes all
+    num_fewshot: Count = AUTO  # solved examples before each of a task's; follows the task's own number
     json: bool = False  # print the result as JSON
     batch_size: Count = 8  # windows in one forward pass
     int8: bool = False  # score the weights as sample.py --int8 rounds them
+    allow_changed_model: bool = False  # score the weights although this code computes other logits from them
     device: str = "auto"  # cpu, mps, cuda or cuda:N
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "float32"  # of the matmuls
 
     def __post_init__(self) -> None:
         if self.batch_size < 1 or (self.input and self.dataset):
             raise ValueError("give either --input or --dataset, and a batch_size of at least 1")
-        if (self.task_dir or self.limit) and not self.tasks:
-            raise ValueError("task_dir and limit go with --tasks")
         if isinstance(self.input, str) and self.input and _is_prepared(Path(self.input)):
             self.dataset, self.input = self.input, ""
+        idle = {"split": "with --input"} if self.input else {entry.name: "without --input" for entry in fields(Reading)}
+        if not self.tasks:
+            idle |= dict.fromkeys(("task_dir", "limit", "num_fewshot"), "without --tasks")
+        if not self.scores_text:
+            idle |= dict.fromkeys(("split", "block_size", "stride"), "on --tasks")
+        for key, reason in idle.items():
+            if getattr(self, key) != getattr(Settings, key):
+                raise ValueError(f"--{key} has no effect {reason}. Leave it out")
 
     @property
     def scores_text(self) -> bool:
@@ -64,15 +74,6 @@ class Settings(Reading):
 
 def _is_prepared(folder: Path) -> bool:
     return (folder / "meta.json").is_file() and any(folder.glob("train_*.bin"))
-
-
-def _mention_idle_settings(cfg: Settings) -> None:
-    idle = {"split": "with --input"} if cfg.input else {entry.name: "without --input" for entry in fields(Reading)}
-    if not cfg.scores_text:
-        idle |= dict.fromkeys(("split", "block_size", "stride"), "on --tasks")
-    for key, reason in idle.items():
-        if getattr(cfg, key) != getattr(Settings, key):
-            note(f"warning: --{key} has no effect {reason}")
 
 
 def _own_datasets(saved: Checkpoint) -> list[str]:
@@ -95,7 +96,10 @@ def _open_splits(cfg: Settings, saved: Checkpoint, tokenizer: Tokenizer) -> list
         splits += [source.val if cfg.split == "val" else source.train for source in sources]
         fingerprints += [source.fingerprint for source in sources]
     if not cfg.dataset and "data" in saved and set(fingerprints) != set(saved["data"]["sources"]):
-        note("warning: the dataset has changed since the model was trained on it")
+        raise UserError(
+            f"{' and '.join(own)} no longer holds the text that the model was trained with, so that would not be the "
+            "run's score. To score it as it is now, name it with --dataset."
+        )
     return splits
 
 
@@ -112,22 +116,39 @@ def _warn_if_trained_on(text: Tokens, saved: Checkpoint, tokenizer: Tokenizer) -
         )
 
 
+def _model_for_windows(saved: Checkpoint, cfg: Settings) -> Transformer:
+    """Rotary positions, windows and recurrent layers reach any length. A table of positions does not."""
+    model = model_of(saved, cfg.allow_changed_model)
+    if cfg.block_size <= (context := model.config.max_context):
+        return model
+    try:
+        return model_of(saved, allow_changed_model=True, max_context=cfg.block_size)
+    except UserError:
+        raise UserError(
+            f"this model's weights are made for {context} positions, so block_size can be no more."
+        ) from None
+
+
 def _score_texts(cfg: Settings, model: Transformer, texts: list[Tokens], world: World) -> dict[str, float]:
     length = cfg.block_size or model.config.block_size
-    if length > model.config.block_size or cfg.stride > length:
-        raise UserError(f"block_size can be at most the model's {model.config.block_size}, and stride at most that.")
-    windows = [tokens.in_windows(length, packed=False) for tokens in texts]
-    for each in windows:
+    if cfg.stride > length:
+        raise UserError(f"stride can be at most the length of a window, {length}, or tokens would be left out.")
+    laid_out = [tokens.in_windows(length, packed=False) for tokens in texts]
+    for each in laid_out:
         if each.holds_conversations:
             note(f"scoring the replies of {each.describe()}")
             if cfg.stride:
-                raise UserError("a conversation is scored whole, in a window of its own. Leave out --stride.")
-    sums, size = np.zeros(3), sum(each.bytes for each in windows)
-    total = sum(each.scored for each in windows)
-    with tqdm(total=total, unit="token", unit_scale=True, disable=None, leave=False) as bar:
-        for tokens in texts:
-            sums += score_tokens(model, tokens, 0, cfg.batch_size, world, None, length, cfg.stride, bar.update)
-    loss, correct, count = sums.tolist()
+                raise UserError("a window of conversations starts where a conversation does. Leave out --stride.")
+    bar = tqdm(total=sum(each.scored for each in laid_out), unit="token", unit_scale=True, disable=None, leave=False)
+
+    def forward(net: nn.Module, batch: Batch) -> Output:
+        bar.update(int((batch.targets != IGNORE).sum()))
+        return net(batch.tokens, batch.targets)
+
+    size, stride = sum(each.bytes for each in laid_out), cfg.stride or length
+    with bar:
+        batches = (batch for each in laid_out for batch in windows_of(each, length, stride, 0, cfg.batch_size, world))
+        loss, correct, count = score_batches(model, forward, batches, world)
     if not count:
         raise UserError("there is nothing to score: the input has no token that could be predicted.")
     return {
@@ -142,14 +163,15 @@ def _score_texts(cfg: Settings, model: Transformer, texts: list[Tokens], world: 
 
 def main() -> None:
     cfg = configure(Settings)
-    _mention_idle_settings(cfg)
     world = World(devices.choose_device(cfg.device))
     dtype = devices.choose_dtype(cfg.dtype, world.device)
     saved = open_checkpoint(cfg.ckpt)
-    model = model_of(saved).to(world.device)
+    model = _model_for_windows(saved, cfg).to(world.device)
     tokenizer = load_tokenizer(**saved["tokenizer"])
     if cfg.int8:
         speed_up_decoding(model, int8=True)
+    vars(model)["score"] = ScoreInChunks(model)
+    speed_up_attention(world.device, dtype)
 
     scores: dict[str, float] = {}
     tasks: dict[str, dict[str, float]] = {}
@@ -163,8 +185,9 @@ def main() -> None:
         if cfg.tasks:
             from parts.interop.tasks import score_tasks
 
-            trained_here = "file" in saved
-            tasks = score_tasks(model, tokenizer, cfg.tasks, cfg.task_dir, cfg.limit, cfg.batch_size, trained_here)
+            tasks = score_tasks(
+                model, tokenizer, cfg.tasks, cfg.task_dir, cfg.limit, cfg.batch_size, num_fewshot=cfg.num_fewshot
+            )
 
     if cfg.json:
         origin = {"checkpoint": str(saved.get("file", cfg.ckpt)), "step": saved["step"] if "file" in saved else None}

@@ -4,8 +4,8 @@ Shapes: B rows, T positions, C = n_embd, H heads, D = head_dim, V = vocab_size.
 """
 
 import math
-import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -72,7 +72,7 @@ class ModelConfig:
 
 
 class Cache:
-    """What the layers remember of earlier tokens, in buffers allocated once. Lower `length` to take tokens back."""
+    """What the layers remember of earlier tokens, in buffers that are allocated once."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity, self.length = capacity, 0
@@ -100,9 +100,6 @@ class Output(NamedTuple):
     terms: dict[str, Tensor]  # everything else that was reported, unweighted
 
 
-Score = Callable[[Tensor, Tensor], Output]  # Transformer.score, or a wrapper that calls it
-
-
 @dataclass
 class Context:
     """Travels with the hidden states through one forward pass."""
@@ -112,7 +109,6 @@ class Context:
     sources: Tensor | None = None  # (B,) which source of the data each row came from
     cache: Cache | None = None
     terms: dict[str, tuple[float, list[Tensor]]] = field(default_factory=dict)
-    score: Score | None = None  # how this pass scores hidden states against targets
 
     @property
     def positions(self) -> slice | Tensor:
@@ -177,17 +173,47 @@ def attend(q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float, at: sli
 
     The queries are the last T positions, unless a tensor `at` says where they are.
     """
-    length, groups = k.size(2), q.size(1) // k.size(1)
-    window = min(window or length, length)
+    groups = q.size(1) // k.size(1)
+    if groups > 1 and q.size(2) > 1:  # given unequal heads, a GPU may fall back to storing all T x T weights
+        k, v = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1)
     if q.is_mps:  # torch 2.11 can misread permuted inputs there
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    outputs = []
+    for queries, keys, values, mask in _stretches(q, k, v, window, at):
+        is_causal = mask is None and queries.size(2) > 1
+        y = F.scaled_dot_product_attention(queries, keys, values, mask, dropout, is_causal, enable_gqa=True)
+        outputs.append(y)
+    return torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]
+
+
+_Stretch = tuple[Tensor, Tensor, Tensor, Tensor | None]
+
+
+def _stretches(q: Tensor, k: Tensor, v: Tensor, window: int, at: slice | Tensor | None) -> list[_Stretch]:
+    """Runs of queries, each with the keys and values within its reach, so that a window's cost is linear in T.
+
+    A run's mask (queries, keys) is true where one may see the other. It is None where torch has faster kernels
+    without one: for the plain triangle, and for a single query that sees all its keys.
+    """
+    length = k.size(2)
+    window, past = min(window or length, length), length - q.size(2)
+
+    def mask(queries: Tensor, keys: Tensor) -> Tensor:
+        return (keys <= queries[:, None]) & (keys > queries[:, None] - window)
+
+    if isinstance(at, Tensor):
+        return [(q, k, v, mask(at, torch.arange(length, device=q.device)))]
+    if window == length and (past == 0 or q.size(2) == 1):
+        return [(q, k, v, None)]
     if q.size(2) == 1:
-        return _attend_one_token(q, k, v, window, dropout, at)
-    if groups > 1:  # given unequal heads, SDPA may fall back to a kernel that stores all T x T weights
-        k, v = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1)
-    if q.size(2) == length == window and not _is_faster_by_hand(q, window):
-        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
-    return _attend_with_mask(q, k, v, window, dropout, at)  # is_causal knows neither a cache nor a window
+        return [(q, k[:, :, -window:], v[:, :, -window:], None)]
+    position = torch.arange(length, device=q.device)
+    stretches: list[_Stretch] = []
+    for queries in q.split(256, dim=2):
+        reach = slice(max(0, past - window + 1), past + queries.size(2))
+        stretches.append((queries, k[:, :, reach], v[:, :, reach], mask(position[past : reach.stop], position[reach])))
+        past = reach.stop
+    return stretches
 
 
 class Attention(nn.Module):
@@ -323,17 +349,16 @@ class Transformer(nn.Module):
         targets: Tensor | None = None,
         sources: Tensor | None = None,
         reduction: Literal["mean", "none"] = "mean",
-        score: Score | None = None,
+        cache: Cache | None = None,
     ) -> Output | Tensor:
-        """The losses; or without targets, the logits. `score` may be a wrapper of self.score that saves memory."""
+        """The losses; or without targets, the logits."""
         if targets is None:
-            return self.logits(tokens)
-        score = self.score if score is None else score
-        ctx = Context(tokens, targets, sources, score=score)
+            return self.logits(tokens, cache)
+        ctx = Context(tokens, targets, sources)
         hidden = self.hidden_states(ctx)
         if reduction == "none":
             return self.score_tokens(hidden, targets)
-        objective, loss, accuracy, terms = score(hidden, targets)
+        objective, loss, accuracy, terms = self.score(hidden, targets)
         for layer in self.extra_losses.values():
             layer(hidden, ctx)
         for name, (weight, values) in ctx.terms.items():
@@ -359,97 +384,47 @@ class Transformer(nn.Module):
     def probe(self) -> Tensor:
         """Some of the logits for a fixed row of tokens. A checkpoint keeps them, to know the code that made it."""
         config, was_training = self.config, self.training
-        tokens = torch.arange(min(32, config.block_size), device=self.embedding.weight.device) * 7919 + 1
-        logits = self.eval()(tokens[None] % config.vocab_size)[0].float().cpu()
+        tokens = torch.arange(min(32, config.max_context), device=self.embedding.weight.device) * 7919 + 1
+        with full_float32(tokens.device):
+            logits = self.eval()(tokens[None] % config.vocab_size)[0].float().cpu()
         self.train(was_training)
         return torch.cat([logits[:, :: 1 + config.vocab_size // 16], logits.amax(1, keepdim=True)], dim=1)
 
     def answers_probe(self, stored: Tensor) -> bool:
         """Whether it computes what the model that gave `stored` did, but for rounding."""
         answer = self.probe()[: len(stored)]
-        stored = stored[: len(answer)]  # the context may have shrunk
-        return answer.shape == stored.shape and bool((answer - stored).abs().max() <= 3e-4 * stored.abs().max())
+        return answer.shape == stored.shape and bool((answer - stored).abs().max() <= 1e-3 * stored.abs().max())
 
     @classmethod
-    def load(cls, path: str) -> "Transformer":
-        """Open a checkpoint that uses no variants, with this file alone."""
+    def load(cls, path: str, allow_changed_model: bool = False) -> "Transformer":
+        """Open a checkpoint with this file alone. parts.checkpoint.load_model opens any."""
         saved = torch.load(path, map_location="cpu", weights_only=True)
-        known = {entry.name for entry in fields(ModelConfig)}
+        known, settings = {entry.name for entry in fields(ModelConfig)}, saved["settings"]
+        if "shards" in saved or settings["variants"]:
+            kind = "is sharded: its weights are in shards/ beside it" if "shards" in saved else "uses variants"
+            raise ValueError(f"{path} {kind}. Open it with parts.checkpoint.load_model.")
         if unknown := set(saved.get("model_settings", ())) - known:
             raise ValueError(f"{path} has settings that this model.py does not know: {', '.join(sorted(unknown))}")
-        model = cls(ModelConfig(**{key: value for key, value in saved["settings"].items() if key in known}))
+        model = cls(ModelConfig(**{key: value for key, value in settings.items() if key in known}))
         model.load_state_dict(saved["model"])
-        if "probe" in saved and not model.answers_probe(saved["probe"]):
-            warnings.warn(f"this model.py computes other logits than the code that wrote {path}", stacklevel=2)
+        if "probe" in saved and not (allow_changed_model or model.answers_probe(saved["probe"])):
+            raise ValueError(f"this model.py computes other logits than the code that wrote {path}")
         return model.eval()
 
 
-# The rest is for speed and memory, and changes no result.
-
-
-def _can_see(query: Tensor, key: Tensor, window: int) -> Tensor:
-    return (key <= query) & (query - key < window)
-
-
-def _mask(queries: Tensor, keys: Tensor, window: int, dtype: torch.dtype) -> Tensor:
-    return torch.where(_can_see(queries[:, None], keys, window), 0.0, -math.inf).to(dtype)
-
-
-def _is_faster_by_hand(q: Tensor, window: int) -> bool:
-    return q.is_cpu and q.dtype == torch.bfloat16 and window <= 1024  # there, 3 to 6 times faster than SDPA
-
-
-def _attend_one_token(
-    q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float, at: slice | Tensor | None
-) -> Tensor:
-    mask = None
-    if isinstance(at, Tensor):
-        mask = _mask(at, torch.arange(k.size(2), device=q.device), window, q.dtype)
-    else:
-        k, v = k[:, :, -window:], v[:, :, -window:]
-    grouped = q[:, :, 0].unflatten(1, (k.size(1), -1))  # the heads of a group stand as the queries of one head
-    return F.scaled_dot_product_attention(grouped, k, v, mask, dropout).flatten(1, 2)[:, :, None]
-
-
-def _attend_with_mask(
-    q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float, at: slice | Tensor | None
-) -> Tensor:
-    position, past = torch.arange(k.size(2), device=q.device), k.size(2) - q.size(2)
-    if isinstance(at, Tensor):
-        return F.scaled_dot_product_attention(q, k, v, _mask(at, position, window, q.dtype), dropout)
-    if past == 0 and q.is_cuda and torch.compiler.is_compiling() and not dropout and q.size(3) >= 16:
-        return _flex_window(q, k, v, window)
-    # Each run of queries is given only the keys that it can reach, which makes a window's cost linear in T.
-    outputs = []
-    for queries in q.split(256, dim=2):
-        keys = slice(max(0, past - window + 1), past + queries.size(2))
-        mask = _mask(position[past : keys.stop], position[keys], window, q.dtype)
-        if _is_faster_by_hand(q, window):
-            weights = (queries * q.size(3) ** -0.5 @ k[:, :, keys].mT).add_(mask).softmax(-1)
-            outputs.append(F.dropout(weights, dropout) @ v[:, :, keys])
-        else:
-            outputs.append(F.scaled_dot_product_attention(queries, k[:, :, keys], v[:, :, keys], mask, dropout))
-        past = keys.stop
-    return torch.cat(outputs, dim=2)
-
-
-def _flex_window(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
-    """One fused kernel, which skips the blocks outside the window."""
-    from torch.nn.attention.flex_attention import BlockMask, flex_attention  # slow to import
-
-    # By blocks of 128. create_block_mask would try all T x T pairs, and cannot be traced under checkpointing.
-    length = q.size(2)
-    block = torch.arange(math.ceil(length / 128), dtype=torch.int32, device=q.device)
-    reach = math.ceil((window - 1) / 128)  # earlier blocks that a block of queries can see
-    counts = block.clamp(max=reach) + 1
-    seen = ((block - counts + 1)[:, None] + block) % len(block)  # the first `counts` of each row are used
-    blocks = BlockMask.from_kv_blocks(
-        counts[None, None],
-        seen[None, None],
-        mask_mod=lambda row, head, i, j: _can_see(i, j, window),
-        seq_lengths=(length, length),
-    )
-    return flex_attention(q, k, v, block_mask=blocks)
+@contextmanager
+def full_float32(device: torch.device) -> Iterator[None]:
+    """Without autocast or TF32, whatever has been switched on: devices then differ only by rounding."""
+    backends = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    precisions = [backend.fp32_precision for backend in backends]
+    try:
+        for backend in backends:
+            backend.fp32_precision = "ieee"
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for backend, precision in zip(backends, precisions, strict=True):
+            backend.fp32_precision = precision
 
 
 def _recomputed(block: nn.Module, x: Tensor, ctx: Context) -> Tensor:

@@ -37,6 +37,7 @@ class Settings(Sampling):
     system: str = ""  # the system message of a chat, or FILE:path
     int8: bool = False  # round the weights to 8 bits: often faster on a CPU, slightly worse
     compile: bool = False  # torch.compile: faster, after a wait that only long or many samples repay
+    allow_changed_model: bool = False  # use the weights although this code computes other logits from them
     device: str = "auto"  # cpu, mps, cuda or cuda:N
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "float32"  # of the matmuls
     out_dir: str = ""  # nanoGPT's name for ckpt
@@ -159,7 +160,7 @@ def main() -> None:
     dtype = devices.choose_dtype(cfg.dtype, device)
 
     saved = open_checkpoint(cfg.ckpt)
-    model, tokenizer = model_of(saved).to(device), load_tokenizer(**saved["tokenizer"])
+    model, tokenizer = model_of(saved, cfg.allow_changed_model).to(device), load_tokenizer(**saved["tokenizer"])
     if tokenizer.kind == "numbers":
         note("this model's data came without a tokenizer: there is no text for its ids, so they appear as numbers")
     if cfg.chat and not tokenizer.chat_template:

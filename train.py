@@ -4,12 +4,10 @@ python train.py --dataset=mine --out_dir=out/mine
 torchrun --nproc_per_node=8 train.py config/42M.py
 """
 
-import itertools
 import math
-import time
 from collections import defaultdict
-from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Literal
 
 import torch
@@ -17,17 +15,18 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from model import AUTO, IGNORE, Amount, Count, Free, ModelConfig, Score, Shape, Transformer
+from model import AUTO, Amount, Count, Free, ModelConfig, Output, Shape, Transformer
 from parts import devices
-from parts.data.batches import Batch
+from parts.data.batches import Batch, Data
+from parts.distributed import first_to_fail
 from parts.errors import run_script
-from parts.files import Checkpoint
-from parts.processes import World
-from parts.training import checks, command, setup
-from parts.training.command import Once
-from parts.training.evaluation import evaluate
-from parts.training.log import describe_run
-from parts.training.progress import Progress, StopRequest
+from parts.training import checks, optimizers
+from parts.training.log import Log, describe_run, project_run
+from parts.training.pace import Pace
+from parts.training.placement import place_model, warm_up
+from parts.training.run import Run, stored_settings
+from parts.training.scoring import evaluate
+from parts.training.settings import Once, settle
 
 
 @dataclass
@@ -46,10 +45,11 @@ class Settings(ModelConfig):  # the model's own settings, and what Shape and Fre
     max_iters: Count = 2000  # updates in the run
     epochs: Amount = 0.0  # if above 0, passes over the training data, in place of max_iters
     budget_minutes: Amount = 0.0  # if above 0, choose what is not given, for the best model in this time
+    budget_flops: Amount = 0.0  # likewise for this much arithmetic, with the same result on any machine
     learning_rate: Amount = 1e-3  # at its peak
     min_lr: Amount = AUTO  # where the decay ends; follows learning_rate (a tenth of it)
     schedule: Literal["cosine", "wsd", "constant", "averaged"] = "cosine"  # after warmup; wsd holds, then falls
-    warmup_iters: Count = 100  # updates of linear rise to the peak
+    warmup_iters: Count = AUTO  # updates of linear rise to the peak; follows max_iters (a tenth, and at most 100)
     lr_decay_iters: Count = AUTO  # the update at which min_lr is reached; follows max_iters
     decay_fraction: Amount = 0.4  # the last part of the run, in which wsd falls and averaged averages the weights
     # Optimizer
@@ -67,6 +67,7 @@ class Settings(ModelConfig):  # the model's own settings, and what Shape and Fre
     eval_interval: Free[Count] = 250  # steps between evaluations, each followed by a save; 0 is at the end only
     eval_iters: Free[Count] = 20  # batches of each split in an evaluation; 0 is the whole validation split
     patience: Free[Count] = 0  # stop after this many evaluations without a new best; 0 never does
+    check_causal: Free[bool] = True  # stop if the model sees later tokens, or decodes differently with a cache
     log_interval: Free[Count] = 10  # steps between lines of the log
     sample_tokens: Free[Count] = 0  # print a sample of this length at each evaluation
     tensorboard_log: Free[bool] = False  # also log to out_dir/tensorboard
@@ -79,6 +80,7 @@ class Settings(ModelConfig):  # the model's own settings, and what Shape and Fre
     resume: Once[bool] = False  # continue although settings changed; those not given come from the checkpoint
     resume_from: Once[str] = ""  # go back to this checkpoint of a run; with another out_dir, branch from it
     overwrite: Once[bool] = False  # replace the run in out_dir, once the new one has saved
+    allow_changed_model: Once[bool] = False  # take stored weights although this code computes other logits from them
     save_interval: Free[Count] = 0  # steps between further saves of latest.pt
     keep_last: Free[Count] = 0  # also keep this many of the latest saves, as recent_STEP.pt
     snapshot_interval: Free[Count] = 0  # steps between saves that are kept for good, as snapshot_STEP.pt
@@ -89,16 +91,18 @@ class Settings(ModelConfig):  # the model's own settings, and what Shape and Fre
     device: Free[str] = "auto"  # cpu, mps, cuda or cuda:N
     dtype: Free[Literal["auto", "float32", "bfloat16", "float16"]] = "auto"  # of the matmuls; weights stay float32
     compile: Free[bool | Literal["auto"]] = "auto"  # torch.compile; auto if the run is long enough to repay it
-    merge_passes: Free[bool] = True  # on a GPU, make one pass of several where they fit and the update is the same
+    merge_passes: Free[bool] = True  # on a GPU, join or divide the passes to fit its memory; the update is the same
     fsdp: Free[bool] = False  # shard weights, gradients and optimizer state over the processes
     fsdp_group: Free[Count] = 0  # processes that share one copy, such as a machine's 8; 0 is all
     timeout_minutes: Once[Amount] = 30.0  # how long processes wait for one that hangs
 
     def __post_init__(self) -> None:
+        self.followed = [key for key, value in vars(self).items() if value is AUTO]  # a resume works these out again
         if self.out_std is AUTO and self.optimizer.lower() == "muon":
             self.out_std = 0.0  # each block starts as the identity, which suits Muon and slows AdamW
         super().__post_init__()
         self.min_lr = self.learning_rate / 10 if self.min_lr is AUTO else self.min_lr
+        self.warmup_iters = min(100, self.max_iters // 10) if self.warmup_iters is AUTO else self.warmup_iters
         self.lr_decay_iters = self.max_iters if self.lr_decay_iters is AUTO else self.lr_decay_iters
         self.muon_lr = self.learning_rate * 10 if self.muon_lr is AUTO else self.muon_lr
         for name in ("batch_size", "gradient_accumulation_steps", "learning_rate", "max_skipped", "timeout_minutes"):
@@ -106,6 +110,10 @@ class Settings(ModelConfig):  # the model's own settings, and what Shape and Fre
                 raise ValueError(f"{name} must be above 0")
         if max(self.beta1, self.beta2, self.muon_momentum) >= 1 or self.decay_fraction > 1:
             raise ValueError("beta1, beta2 and muon_momentum must be below 1, and decay_fraction at most 1")
+        if self.schedule in ("cosine", "wsd") and not self.min_lr and self.lr_decay_iters < self.max_iters:
+            raise ValueError("the steps after lr_decay_iters would have a rate of 0. Give --lr_decay_iters=auto")
+        if self.budget_minutes and self.budget_flops:
+            raise ValueError("give either budget_minutes or budget_flops")
 
 
 def learning_rate_at(step: int, cfg: Settings) -> float:
@@ -122,190 +130,133 @@ def learning_rate_at(step: int, cfg: Settings) -> float:
 
 def _build_optimizer(model: Transformer, cfg: Settings) -> Optimizer:
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    groups = [
+    groups = [  # a group's "lr_scale", if it has one, multiplies the schedule's rate
         {"params": [weight for weight in trained if weight.dim() >= 2], "weight_decay": cfg.weight_decay},
         {"params": [weight for weight in trained if weight.dim() < 2], "weight_decay": 0.0},
     ]
     if cfg.optimizer == "adamw" and not cfg.optimizer_args:
         return torch.optim.AdamW(groups, cfg.learning_rate, (cfg.beta1, cfg.beta2), fused=True)
-    from parts.training.optimizers import build_other_optimizer
-
-    return build_other_optimizer(model, groups, cfg)
+    return optimizers.build_other_optimizer(model, groups, cfg)
 
 
-def _accumulate(
-    net: nn.Module, batches: list[Batch], score: Score | None, dtype: torch.dtype, scaler: GradScaler, world: World
-) -> dict[str, Tensor]:
-    """The gradients of the step's mean objective. Returns this process's part of each metric, still on the device."""
-    counts = torch.stack([(batch.targets != IGNORE).sum() for batch in batches])
-    shares = counts / world.sum(counts.sum()).clamp(min=1)  # of the step's tokens, over all processes
-    parts: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=world.device))
-    for batch, share in zip(batches, shares, strict=True):
-        is_last = batch is batches[-1]  # gradients cross between processes once a step, with the last pass
-        with nullcontext() if is_last else world.keeping_gradients_local(net):
+def forward_batch(net: nn.Module, batch: Batch, cfg: Settings) -> Output:
+    """Training, evaluation and every check call the model through this: a teacher or noise on the input goes here.
+
+    `net.training` tells them apart. Add to the result's `objective`, and to its `terms` to have a number logged.
+    """
+    return net(batch.tokens, batch.targets, batch.sources)
+
+
+def train(cfg: Settings, data: Data, run: Run, pace: Pace) -> None:
+    world, progress, forward = run.world, run.progress, partial(forward_batch, cfg=cfg)
+    dtype = devices.choose_dtype(cfg.dtype, world.device)
+    scaler = GradScaler(world.device.type, enabled=dtype == torch.float16)  # keeps small fp16 gradients from vanishing
+
+    # The model and the optimizer are built in the same way every time, and then given any stored state.
+    model, net = place_model(cfg, data, run, dtype, scaler)  # `net` wraps `model`, which stays plain
+    if run.has_nothing_to_do(cfg):
+        return
+    optimizer = _build_optimizer(model, cfg)
+    optimizers.restore(optimizer, scaler, run.stored, cfg, world)
+    describe_run(cfg, model, data, dtype)
+    checks.check_before_training(model, forward, data, dtype, cfg)
+    progress.flops_per_token = progress.flops_per_token or checks.count_flops(model, forward, data)
+    net = warm_up(model, net, forward, data, dtype, progress.flops_per_token)
+
+    def evaluate_log_and_save() -> None:
+        """Each if it is due. Weights that are broken, or that cheat, never replace a checkpoint."""
+        if cfg.dry_run:
+            return
+        scores = {}
+        if progress.evaluation_is_due(cfg):
+            checks.check_causal(model, forward, data, cfg)
             with devices.autocast(world.device, dtype):
-                output = net(*batch, score=score)
-            if is_last:
-                world.advances += 1
-            scaler.scale(output.objective * share * world.size).backward()  # processes average their gradients
-        for name, value in {"loss": output.loss, "accuracy": output.accuracy, **output.terms}.items():
-            parts[name] += value.detach() * share
-    return parts | {"tokens": counts.sum()}
+                scores = evaluate(model, forward, data, progress.eval_rows, run.stop)
+            progress.record |= scores
+        log.write_if_due()
+        if progress.skipped_in_a_row >= cfg.max_skipped:
+            raise log.divergence()
+        if not (scores or run.save_is_due(cfg)):
+            return
+        if checks.is_healthy(model, forward, data, dtype):
+            if scores:  # counted only now, so that the best on disk is the best counted
+                progress.count_evaluation(scores["val_loss"])
+            checkpoint = {
+                "step": progress.step,
+                "model": model.state_dict(),
+                "settings": stored_settings(cfg),
+                "model_settings": list(asdict(model.config)),  # code that lacks one of these refuses the file
+                "probe": model.probe(),  # and so does code that computes something else
+                "tokenizer": data.tokenizer.state(),
+                "source": run.source,
+                # The rest is for resuming.
+                "optimizer": optimizer.state_dict(),
+                "scaler": scaler.state_dict(),
+                "progress": asdict(progress),
+                "data": data.state(progress.step),
+                "followed": cfg.followed,
+            }
+            run.save(cfg, checkpoint)
+        elif run.is_over(cfg):
+            raise log.divergence()
 
+    with run.begin(cfg, data.tokenizer.fingerprint), Log(cfg, run, data, model) as log:
+        evaluate_log_and_save()  # where we start: a fine-tune's base, or a step whose evaluation was cut short
+        pace.start(max(world.gather(run.clock())))
+        while not run.is_over(cfg) and not (cfg.dry_run and pace.has_timed_enough):
+            began, lr = run.clock(), learning_rate_at(progress.step, cfg)
+            for group in optimizer.param_groups:
+                group["lr"] = lr * group.get("lr_scale", 1.0)
+            batches = data.batches(progress.step)
+            shares, scored_tokens = data.shares(batches)
+            devices.seed_dropout(world.device, cfg.seed, progress.step, world.rank)
 
-def _update(
-    parts: dict[str, Tensor], optimizer: Optimizer, scaler: GradScaler, cfg: Settings, world: World
-) -> dict[str, float]:
-    """Clip the gradients and step, unless they or the loss are not finite. Returns `parts`, summed over processes."""
-    scaler.unscale_(optimizer)
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
-    if cfg.grad_clip:
-        nn.utils.clip_grads_with_norm_(weights, cfg.grad_clip, norm)
-    parts = parts | {"grad_norm": world.whole(norm) / world.size}
-    sums = dict(zip(parts, world.sum(torch.stack([value.float() for value in parts.values()])), strict=True))
-    sums["finite"] = (sums["loss"] + sums["grad_norm"]).isfinite().float()  # the same in every process
-    read = devices.read_later(sums)
-    # These can skip a step without asking the host; but not on MPS, where some versions of torch would take it.
-    if type(optimizer).__name__ in ("AdamW", "Muon") and optimizer.defaults.get("fused") and world.device.type != "mps":
-        optimizer.found_inf = 1 - sums["finite"]  # type: ignore[attr-defined]
-        optimizer.step()
-    elif read()["finite"]:
-        optimizer.step()
-    scaler.update()
-    return read()  # the step's one wait, while the device is still busy with the optimizer
+            # The gradients of the step's mean objective.
+            net.zero_grad()
+            metrics: dict[str, Tensor | float] = defaultdict(float)  # each is logged as its mean over the processes
+            for batch, share in zip(batches, shares, strict=True):
+                with world.sharing_gradients(net, batch is batches[-1]):  # once a step, with the last pass
+                    with devices.autocast(world.device, dtype):
+                        output = forward_batch(net, batch, cfg)
+                    scaler.scale(output.objective * share).backward()
+                for name, value in {"loss": output.loss, "accuracy": output.accuracy, **output.terms}.items():
+                    metrics[name] += value.detach() * share
+            scaler.unscale_(optimizer)
+            metrics["grad_norm"] = optimizers.clip_gradients(optimizer, cfg.grad_clip)
+
+            # The update, unless something is not finite. All else that the processes must agree on rides along.
+            wants_to_stop = run.stop.is_asked or run.save_failed or data.error is not None
+            means = world.mean(metrics | {"scored": scored_tokens, "stop": wants_to_stop, "clock": run.clock()})
+            means["finite"] = (means["loss"] + means["grad_norm"]).isfinite().float()
+            read = devices.read_later(means)
+            if optimizers.may_step(optimizer, means["finite"]):
+                optimizer.step()
+            scaler.update()
+            measured = read()  # the step's one wait, while the device is still busy with the optimizer
+            if not measured["finite"] and optimizers.only_fp16_overflowed(scaler, measured["loss"]):
+                continue  # the same step again, at a lower scale
+            progress.count_step(data.tokens_per_step, measured.pop("scored"), measured.pop("finite"))
+            if cfg.schedule == "averaged":
+                optimizers.average_weights(optimizer, progress.step, cfg.max_iters, cfg.decay_fraction)
+
+            run.stop.is_agreed = measured.pop("stop") > 0
+            pace.lap(measured.pop("clock"))
+            vars(cfg).update(pace.corrections(cfg, progress.step))  # a budget's length, once, by the speed so far
+            log.step(measured | {"lr": lr}, run.clock() - began)
+            evaluate_log_and_save()
+        log.conclude(run.close(cfg))
 
 
 def main() -> None:
-    # Settings, processes, and where we start from: nothing, the run in out_dir, or a model to fine-tune.
-    given, asked = command.read_command(Settings)
-    world = setup.join(devices.choose_device(asked.device), asked.timeout_minutes)
-    folder, start = setup.find_start(asked, world)
-    pace = None
-    if given.get("budget_minutes"):
-        from parts.training.budget import Step, fit_to_budget
-
-        given, pace = fit_to_budget(Settings, given, start, world, Step(_build_optimizer, _accumulate, _update))
-    values = start.inherit(Settings, given) if start else given
-
-    # Data. The vocabulary's size, and perhaps the number of steps, follow from it.
-    data = setup.open_data(command.resolve(Settings, values), world, start.resumed if start else None)
-    cfg = command.settle(Settings, values, data, start)
-    settings, progress = command.stored_settings(cfg), Progress(eval_rows=cfg.eval_iters * cfg.batch_size)
-    if start:
-        progress = start.progress(progress, cfg, data)
-        if not start.has_work_left(progress, cfg):
-            return world.leave()
-
-    # Model and optimizer.
-    torch.manual_seed(cfg.seed)
-    dtype = devices.choose_dtype(cfg.dtype, world.device)
-    model = setup.place_model(settings, start, data, dtype, cfg.dry_run)
-    optimizer = _build_optimizer(model, cfg)
-    scaler = GradScaler(world.device.type, enabled=dtype == torch.float16)  # keeps small fp16 gradients from vanishing
-    describe_run(model, data, dtype, settings)
-    checks.check_before_training(model, data, dtype)
-
-    # Distribute and compile, and then put back what a resumed run had.
-    net, score = setup.distribute_and_compile(model, data, dtype, scaler, cfg.compile, cfg.fsdp)
-    if start:
-        start.restore(model, optimizer, scaler, settings, progress)
-        start.announce(progress, learning_rate_at(progress.step, cfg), cfg.warmup_iters)
-    first, stop = progress.step, StopRequest(cfg.max_minutes)
-    batches_by_step = data.steps(first, math.inf if cfg.dry_run or pace else cfg.max_iters, stop.fail)
-
-    def train_step(step: int) -> dict[str, float]:
-        lr, batches = learning_rate_at(step, cfg), next(batches_by_step)
-        for group in optimizer.param_groups:
-            group["lr"] = lr * group.get("lr_scale", 1.0)
-        while True:
-            devices.seed_dropout(world.device, cfg.seed, step, world.rank)
-            net.zero_grad()
-            parts = _accumulate(net, batches, score, dtype, scaler, world)
-            parts["stop"] = torch.full((), float(bool(stop) or folder.save_failed), device=world.device)
-            metrics = _update(parts, optimizer, scaler, cfg, world)
-            if metrics["finite"] or not devices.can_retry_at_lower_scale(scaler, metrics["loss"]):
-                return metrics | {"lr": lr}
-
-    def checkpoint() -> Checkpoint:
-        return {
-            "step": progress.step,
-            "model": model.state_dict(),
-            "settings": settings,
-            "model_settings": list(asdict(model.config)),  # code that lacks one of these refuses the file
-            "probe": model.probe(),  # and code that computes something else says so
-            "tokenizer": data.tokenizer.state(),
-            "source": start.source if start else None,
-            # The rest is for resuming.
-            "optimizer": optimizer.state_dict()["state"],
-            "scaler": scaler.state_dict(),
-            "progress": asdict(progress),
-            "data": data.state(progress.step),
-            "followed": command.followed(cfg, values, start),
-        }
-
-    if cfg.dry_run:
-        from parts.training.dry_run import project_run
-
-        return project_run(lambda: train_step(first), cfg.max_iters - first, data)
-
-    # Nothing is written before this.
-    world.on_main(lambda: folder.begin(first, settings))
-    with folder, setup.open_log(settings, folder, progress, model, data) as log:
-        for step in itertools.count(first):
-            # Train. The step that we start from is done, though a signal may have cut its evaluation short.
-            stopping = False
-            if step > first:
-                began = time.perf_counter()
-                metrics = train_step(step - 1)
-                if cfg.schedule == "averaged":
-                    from parts.training.averaging import average_weights
-
-                    average_weights(optimizer, step, cfg.max_iters, cfg.decay_fraction)
-                stopping = metrics.pop("stop") > 0
-                progress.count_step(int(metrics["tokens"]), bool(metrics.pop("finite")))
-                progress.record = log.step(metrics, time.perf_counter() - began)
-            if step == first + 1:
-                checks.warn_of_untrained_weights(model)
-            if pace:
-                pace.correct(step, cfg, settings)
-
-            # Evaluate.
-            scores = {}
-            if progress.evaluation_is_due(cfg):
-                with devices.autocast(world.device, dtype):
-                    scores = evaluate(model, data, progress.eval_rows, stop)
-                progress.record |= scores
-                stopping |= not scores
-
-            # Log.
-            if progress.every(cfg.log_interval) or "val_loss" in progress.record or progress.skipped_in_a_row:
-                log.write(progress.record)
-            if progress.skipped_in_a_row >= cfg.max_skipped:
-                raise log.divergence()
-
-            # Save. Broken weights never replace a checkpoint.
-            stopping |= progress.is_finished(cfg) or 0 < cfg.stop_after <= step
-            is_snapshot = progress.every(cfg.snapshot_interval)
-            is_owed = start is not None and start.save_is_owed
-            scheduled = (is_snapshot or progress.every(cfg.save_interval)) if step > first else is_owed
-            if scores or stopping or scheduled:
-                if checks.is_healthy(model, data, dtype):
-                    progress.count_save(scores.get("val_loss"), log.seconds)
-                    folder.save(checkpoint(), progress.best_step == step, is_snapshot, cfg.keep_last)
-                elif stopping:
-                    raise log.divergence()
-
-            # Stop.
-            if stopping or progress.is_finished(cfg):
-                break
-        finished = progress.is_finished(cfg) and not progress.evaluation_is_due(cfg)
-        folder.close(finished)
-        log.conclude(finished, [key for key in ("overwrite", "resume_from", "stop_after") if getattr(cfg, key)])
-        world.leave()
-        if stop.error:
-            raise stop.error
+    cfg, data, run, pace = settle(Settings, train)  # one `cfg`: defaults <- stored run <- budget <- files <- flags
+    steps_left = cfg.max_iters - run.progress.step
+    train(cfg, data, run, pace)
+    run.world.leave()
+    if error := run.stop.error or data.error:  # which stopped the run, and has waited for its save
+        raise error
+    if cfg.dry_run and pace.laps:
+        project_run(data, steps_left, pace.step_seconds)
 
 
 if __name__ == "__main__":
-    run_script(main, setup.first_to_fail)
+    run_script(main, first_to_fail)

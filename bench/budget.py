@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from bench.running import ROOT, bits_per_byte, metrics, print_row, require_text, run
 from configurator import Values, configure
 from parts.errors import run_script
-from parts.training.budget_rule import CHOICES
+from parts.training.budget import CHOICES
 
 
 @dataclass

@@ -36,12 +36,13 @@ def bits_per_byte(out_dir: str, text: str) -> float:
     return json.loads(run("evaluate.py", ckpt=out_dir, input=text, json=True)[0])["bits_per_byte"]
 
 
-def time_training(settings: Mapping[str, object], untimed_steps: int = 0) -> tuple[float, float]:
-    """The median tokens/s and the peak GB of a short run of train.py."""
+def time_training(settings: Mapping[str, object], untimed_steps: int = 0) -> tuple[float, float, float]:
+    """The median tokens/s, the peak GB and the FLOPs a token of a short run of train.py."""
     with tempfile.TemporaryDirectory() as out_dir:
         run("train.py", **{"log_interval": 1, **settings}, out_dir=out_dir, eval_iters=1)
         lines = [line for line in metrics(out_dir) if line["step"] > untimed_steps]
-    return statistics.median(line["tokens_per_s"] for line in lines), lines[-1]["peak_memory_gb"]
+    speed, last = statistics.median(line["tokens_per_s"] for line in lines), lines[-1]
+    return speed, last["peak_memory_gb"], last["flops"] / last["tokens"]
 
 
 def require_text(*paths: str) -> None:

@@ -20,13 +20,12 @@ import torch
 import train
 from bench.running import print_row, run, time_training
 from configurator import Count, Values, configure
-from model import ModelConfig, Transformer
 from parts import devices
+from parts.data.batches import Data
 from parts.data.datasets import open_dataset
+from parts.devices import peak_flops
+from parts.distributed import World
 from parts.errors import UserError, note, run_script
-from parts.gpus import peak_flops
-from parts.processes import World
-from parts.training.setup import open_data
 
 SHAPES: dict[str, Values] = {
     "5M": {"n_layer": 4, "n_head": 2, "n_embd": 128, "block_size": 64},
@@ -50,6 +49,7 @@ class Settings:
 class Result(NamedTuple):
     tokens_per_s: float
     peak_gb: float
+    flops_per_token: float = 0  # as train.py counts them
 
 
 def _prepare(text: str, folder: Path) -> str:
@@ -79,9 +79,9 @@ def _matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 def _loader_tokens_per_s(dataset: str, accumulation: int) -> float:
     cfg = train.Settings(dataset=dataset, block_size=256, batch_size=32, gradient_accumulation_steps=accumulation)
-    data = open_data(cfg, World(torch.device("cpu")))
+    data = Data(*open_dataset(dataset), cfg, World(torch.device("cpu")))
     began = time.perf_counter()
-    tokens = sum(batch.tokens.numel() for step in range(300) for batch in data.micro_batches(step))
+    tokens = sum(batch.tokens.numel() for step in range(300) for batch in data.read_step(step))
     return tokens / (time.perf_counter() - began)
 
 
@@ -94,7 +94,7 @@ def _tokens_a_step(device: torch.device) -> int:
 
 def _take_turns(common: Values, modes: list[bool], rounds: int) -> dict[str, Result]:
     """Each trainer's medians. They take turns, so that a slow minute does not fall on one alone."""
-    results = defaultdict(list)
+    results: dict[str, list[tuple[float, ...]]] = defaultdict(list)
     for compiled in modes * rounds:
         suffix = ", compiled" if compiled else ""
         try:
@@ -108,10 +108,11 @@ def _take_turns(common: Values, modes: list[bool], rounds: int) -> dict[str, Res
     return {name: Result(*map(median, zip(*runs, strict=True))) for name, runs in results.items()}
 
 
-def _print_rows(name: str, results: dict[str, Result], flops: int, limit: float | None, peak: float | None) -> None:
+def _print_rows(name: str, results: dict[str, Result], limit: float | None, peak: float | None) -> None:
     """The ratios are to transformers' first row."""
+    flops = max(result.flops_per_token for result in results.values())
     baseline = next((result for trainer, result in results.items() if trainer.startswith("transformers")), None)
-    for trainer, (speed, memory) in results.items():
+    for trainer, (speed, memory, _) in results.items():
         speed_ratio = f"{speed / baseline.tokens_per_s:.2f}x" if baseline else "-"
         memory_ratio = f"{memory / baseline.peak_gb:.2f}x" if baseline else "-"
         shares = [f"{speed * flops / most:.0%}" if most else "-" for most in (limit, peak)]
@@ -148,11 +149,9 @@ def main() -> None:
             shape = SHAPES[name]
             rows = min(64 if on_cuda else 8, _tokens_a_step(device) // shape["block_size"])
             results = _take_turns(common | shape | {"batch_size": rows}, modes, cfg.rounds)
-            with torch.device("meta"):
-                flops = devices.flops_per_token(Transformer(ModelConfig(vocab_size=vocab_size, **shape)))
             peak = peak_flops(device) if device.type == "cuda" and dtype != torch.float32 else None
-            _print_rows(name, results, flops, limit, peak)
-            fastest = max(fastest, *(speed for trainer, (speed, _) in results.items() if "wrenlm" in trainer))
+            _print_rows(name, results, limit, peak)
+            fastest = max(fastest, *(speed for trainer, (speed, *_) in results.items() if "wrenlm" in trainer))
         if not cfg.brief:
             for accumulation in (16, 1):
                 speed = _loader_tokens_per_s(dataset, accumulation)

@@ -3,7 +3,6 @@
 import json
 import statistics
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,9 +14,6 @@ from model import Cache
 from parts.assembly import all_variants
 from parts.checkpoint import load_model
 from parts.errors import run_script
-from parts.fast_decoding import speed_up_decoding
-from parts.generation import Generator
-from parts.sampling import Sampling
 from parts.text.reading import Reader, Reading
 
 _SWITCHES = dict.fromkeys(("rings", "controllers", "specialists", "fractal_seed"), True)
@@ -50,29 +46,12 @@ def _cache_numbers_per_token(out_dir: str) -> int:
     return sum(buffer.numel() for buffer in cache.buffers.values())
 
 
-def _speculation(out_dir: str, temperature: float) -> str:
-    model, tokenizer = load_model(out_dir)
-    speed_up_decoding(model)
-    seconds, accepted, drafted = {False: 0.0, True: 0.0}, 0, 0
-    for seed, prompt in enumerate(["Once", "One day", "The dog", "Lily and", "There was", "Tom"] * 2):
-        for speculative in seconds:
-            generator = Generator(model, tokenizer, Sampling(temperature), seed=seed, speculative=speculative)
-            generator.ingest(prompt)
-            began = time.perf_counter()
-            list(generator.stream(100, stop_at_end=False))
-            seconds[speculative] += time.perf_counter() - began
-            accepted, drafted = accepted + generator.accepted, drafted + generator.drafted
-    speed_up = seconds[False] / seconds[True]
-    return f"mtp at temperature {temperature}: {accepted / drafted:.0%} of drafts accepted, {speed_up:.2f}x the speed"
-
-
 def main() -> None:
     cfg = configure(Settings)
     require_text(cfg.input, cfg.val_input)
     rows: dict[str, dict] = {"plain": {}} | {name: {"variants": name} for name in all_variants() if name != "lora"}
     if "oscillators" in rows:
         rows["oscillators + switches"] = {"variants": "oscillators"} | _SWITCHES
-    remarks = []
     with tempfile.TemporaryDirectory() as folder:
         texts = {key: _with_domains(getattr(cfg, key), Path(folder, f"{key}.jsonl")) for key in ("input", "val_input")}
         run("prepare.py", **texts, domain_field="domain", out_dir=f"{folder}/data")
@@ -87,11 +66,9 @@ def main() -> None:
                 run("train.py", "config/race_stories.py", **common, **settings, seed=seed, log_interval=10)
                 bits.append(metrics(out_dir)[-1]["val_bits_per_byte"])
                 speeds += [line["tokens_per_s"] for line in metrics(out_dir)]
-            parameters = sum(weight.numel() for weight in load_model(out_dir)[0].parameters())
+            parameters = metrics(out_dir)[-1]["parameters"]
             scores = f"{statistics.mean(bits):.4f}", f"{max(bits) - min(bits):.4f}", f"{statistics.median(speeds):,.0f}"
             print_row(name, *scores, f"{parameters:,}", _cache_numbers_per_token(out_dir))
-            remarks += [_speculation(out_dir, temperature) for temperature in (0, 0.8) if name == "mtp"]
-    print("", *remarks, sep="\n")
 
 
 if __name__ == "__main__":

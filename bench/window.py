@@ -32,7 +32,7 @@ def main() -> None:
             for name, model in models.items():
                 if name != "window" or cfg.window < context:
                     shape = {"block_size": context, "batch_size": max(1, 5120 // context)}
-                    speed, memory = time_training({**common, **shape, **model}, untimed_steps=1)
+                    speed, memory, _ = time_training({**common, **shape, **model}, untimed_steps=1)
                     print_row(context, name, f"{speed:,.0f}", f"{memory:.2f}")
 
 

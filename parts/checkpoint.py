@@ -1,125 +1,154 @@
-"""Opening a model by any of its names: a run, a .pt file, or a Hugging Face name or folder."""
+"""From a name to a model: a run, a .pt file of any release, another program's checkpoint, or a Hugging Face model.
+
+A file is read onto the CPU, checked for damage, and runs no code.
+"""
 
 import errno
-import re
+import io
+import pickle
 import zipfile
 import zlib
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from model import Transformer
-from parts.assembly import build_model, model_settings
+from parts.assembly import build_model, load_weights, model_settings, variant_names, variants_marked
 from parts.data.datasets import find_dataset, open_dataset
 from parts.errors import UserError, note
 from parts.files import Checkpoint
+from parts.interop.huggingface import import_model
+from parts.interop.nanogpt import import_checkpoint
 from parts.tokenizers.base import Tokenizer
 from parts.tokenizers.importing import import_tokenizer, read_tokenizer_file
-from parts.tokenizers.loading import load_tokenizer
-from parts.tokenizers.training import TRAINABLE
+from parts.tokenizers.loading import load_tokenizer, tokenizer_to_store
 
+FORMAT = 3
 
-def load_model(name: str, device: torch.device | str = "cpu") -> tuple[Transformer, Tokenizer]:
-    saved = open_checkpoint(name)
-    return model_of(saved).to(device), load_tokenizer(**saved["tokenizer"])
-
-
-def open_checkpoint(name: str) -> Checkpoint:
-    """A .pt file; a run folder's best.pt, else its latest.pt; nanoGPT's or llama2.c's; or a Hugging Face model."""
-    path = Path(name).expanduser()
-    if checkpoints_at(path):
-        try:
-            saved = read_file_or_run(path)
-        except DamagedCheckpoint as error:
-            return _open_other_programs(path, otherwise=error)
-        if "shards" in saved:
-            from parts.sharding import gather_tensors
-
-            gather_tensors(saved, ("model",))
-        steps = saved["settings"].get("max_iters")
-        unfinished = "; that run is unfinished" if is_unfinished(saved) else ""
-        note(f"loaded {saved['file']}, from step {saved['step']:,}{f' of {steps:,}' if steps else ''}{unfinished}")
-        return saved
-    if (path / "ckpt.pt").is_file() and not (path / "config.json").is_file():
-        return _open_other_programs(path, UserError(f"{path / 'ckpt.pt'} is damaged, or not nanoGPT's or llama2.c's"))
-    # Only what cannot be a mistyped path is looked for on the Hub.
-    has_local_parent = "/" in name and (path.parent.exists() or path.parent == Path("out"))
-    is_hub_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.pt)", name) and not (path.exists() or has_local_parent)
-    if is_hub_name or name.startswith("hf:") or (path / "config.json").is_file():
-        from parts.interop.huggingface import import_model
-
-        saved = import_model(name.removeprefix("hf:"))
-        note(f"loaded the Hugging Face model {name}")
-        return saved
-    raise UserError(f"there is no checkpoint at {name}. Train one with train.py, or name a run folder or a .pt file.")
-
-
-def _open_other_programs(path: Path, otherwise: UserError) -> Checkpoint:
-    from parts.interop.nanogpt import import_checkpoint
-
-    if saved := import_checkpoint(path):
-        return saved
-    raise otherwise
-
-
-def model_of(saved: Checkpoint) -> Transformer:
-    """The stored model, on the CPU and ready to evaluate, with a warning if this code computes something else."""
-    refuse_unknown_settings(saved)
-    model = build_model(saved["settings"], saved["model"]).eval()
-    check_probe(model, saved)
-    return model
-
-
-def refuse_unknown_settings(saved: Checkpoint) -> None:
-    # The first release did not list the model's settings, but stored them ahead of "variants".
-    stored = saved.get("model_settings") or takewhile(lambda key: key != "variants", saved["settings"])
-    if "file" in saved and (unknown := set(stored) - set(model_settings(saved["settings"].get("variants", "")))):
-        raise UserError(
-            f"{saved['file']} has model settings that this code does not know: {', '.join(sorted(unknown))}. "
-            "Open it with the code that trained it, which the run's folder records."
-        )
-
-
-def check_probe(model: Transformer, saved: Checkpoint) -> bool:
-    """Whether `model`, holding the stored weights, answers as the code that saved them did."""
-    same = "probe" not in saved or model.answers_probe(saved["probe"])
-    if not same:
-        note(
-            f"WARNING: THE MODEL HAS CHANGED. This code computes other logits from {saved['file']} than the code "
-            "that saved it, so results are not that run's. Compare model.py and the variants with the run's code/."
-        )
-    return same
-
-
-FORMAT = 2  # the newest that this code reads
+# What the .metadata of a folder of shards is made of. It is a pickle, and anything else in it could run code.
+_METADATA_CLASSES = {
+    "torch.distributed.checkpoint.metadata": (
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+        *("TensorStorageMetadata", "ChunkStorageMetadata", "BytesStorageMetadata"),
+    ),
+    "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
+    "torch.serialization": ("_get_layout",),
+    "torch": ("Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))),
+    "pathlib": ("PosixPath", "WindowsPath"),
+    "pathlib._local": ("PosixPath", "WindowsPath"),
+}
 
 
 class DamagedCheckpoint(UserError):
     pass
 
 
+def load_model(
+    name: str, device: torch.device | str = "cpu", allow_changed_model: bool = False
+) -> tuple[Transformer, Tokenizer]:
+    saved = open_checkpoint(name)
+    return model_of(saved, allow_changed_model).to(device), load_tokenizer(**saved["tokenizer"])
+
+
+def open_checkpoint(name: str) -> Checkpoint:
+    """A .pt file; a run folder's best.pt, else its latest.pt; nanoGPT's or llama2.c's; or a Hugging Face model."""
+    path = Path(name).expanduser()
+    files = _files_at(path)
+    if not files:
+        return import_model(name)
+    for file in files:
+        try:
+            saved = read_checkpoint(file)
+        except DamagedCheckpoint as error:
+            if theirs := import_checkpoint(file):
+                return theirs
+            if file == files[-1]:
+                raise
+            note(f"{error}; trying the run's next checkpoint")
+        else:
+            break
+    unfinished = "; that run is unfinished" if is_unfinished(saved) else ""
+    note(f"loaded {saved['file']}, from step {saved['step']:,} of {saved['settings']['max_iters']:,}{unfinished}")
+    return saved
+
+
+def existing_tokenizer(name: str) -> Tokenizer:
+    """A tokenizer's file, or that of a dataset or of any model."""
+    path = Path(name).expanduser()
+    if path.is_file() and path.suffix != ".pt":
+        return read_tokenizer_file(path)
+    if find_dataset(name):
+        return open_dataset(name)[0]
+    return load_tokenizer(**open_checkpoint(name)["tokenizer"]) if _files_at(path) else import_tokenizer(name)
+
+
+def _files_at(path: Path) -> list[Path]:
+    names = ["best.pt", "latest.pt"] + ([] if (path / "config.json").is_file() else ["ckpt.pt"])
+    return [file for file in (path, *(path / name for name in names)) if file.is_file()]
+
+
+def is_unfinished(saved: Checkpoint) -> bool:
+    """Whether the run that wrote this file has steps left to take, judged by its latest.pt."""
+    with suppress(OSError, UserError):
+        saved = read_checkpoint(saved["file"].with_name("latest.pt"), peek=True)
+    if "progress" not in saved:
+        return False
+    out_of_patience = 0 < saved["settings"]["patience"] <= saved["progress"]["evaluations_since_best"]
+    return saved["step"] < saved["settings"]["max_iters"] and not out_of_patience
+
+
+def model_of(saved: Checkpoint, allow_changed_model: bool = False, **changes: object) -> Transformer:
+    """The stored model, on the CPU and ready to evaluate, without the variants that only training uses."""
+    refuse_unknown_settings(saved)
+    names = variant_names(saved["settings"]["variants"])
+    needed = sorted(set(names) - set(variants_marked(names, "TRAINING_ONLY")))
+    model, weights = build_model(saved["settings"] | changes | {"variants": needed}), saved["model"]
+    if needed != names:
+        weights = {name: weights[name] for name in weights.keys() & model.state_dict().keys()}
+    load_weights(model, weights)
+    check_probe(model, saved, allow_changed_model)
+    return model.eval()
+
+
+def refuse_unknown_settings(saved: Checkpoint) -> None:
+    if unknown := set(saved.get("model_settings", ())) - set(model_settings(saved["settings"]["variants"])):
+        raise UserError(
+            f"{saved['file']} has model settings that this code does not know: {', '.join(sorted(unknown))}. "
+            "Open it with the code that trained it, which the run's folder records."
+        )
+
+
+def check_probe(model: Transformer, saved: Checkpoint, allow_changed_model: bool) -> bool:
+    """Whether `model`, holding the stored weights, answers as the code that saved them did."""
+    is_same = "probe" not in saved or model.answers_probe(saved["probe"])
+    if not (is_same or allow_changed_model):
+        raise UserError(
+            f"the model has changed: this code computes other logits from {saved['file']} than the code that saved "
+            "it, which is in the run's code/. Use that, or train into another --out_dir. "
+            "To use the old weights in the new model, add --allow_changed_model."
+        )
+    return is_same
+
+
 def read_checkpoint(path: Path, peek: bool = False, mapped: bool = False) -> Checkpoint:
     """With `peek`, the tensors are neither read nor checked. `mapped` ones are checked, and read only when used."""
-    saved = _load(path, not peek, peek or mapped)
-    if isinstance(saved, dict) and isinstance(saved.get("format"), int):
-        if saved["format"] > FORMAT:
-            raise UserError(f"{path} has format {saved['format']}, newer than this code's {FORMAT}. Update wrenlm.")
-        if saved.keys() >= {"step", "model", "settings", "tokenizer"}:
-            for name, expected in {} if peek else saved.get("checksums", {}).items():  # of a sharded checkpoint
-                if not (shard := path.parent / saved["shards"] / name).is_file() or checksum(shard) != expected:
-                    raise DamagedCheckpoint(f"{path} needs {shard}, which is damaged or missing")
-            return saved | {"file": path}
-    raise DamagedCheckpoint(f"{path} is damaged, or is not a wrenlm checkpoint")
-
-
-def checksum(path: Path) -> int:
-    total = 0
-    with open(path, "rb") as file:
-        while block := file.read(2**22):
-            total = zlib.crc32(block, total)
-    return total
+    while True:
+        modified = path.stat().st_mtime_ns
+        try:
+            saved = _load(path, checked=not peek, mapped=peek or mapped)
+            if not isinstance(saved, dict) or not saved.keys() >= {"format", "step", "model", "settings", "tokenizer"}:
+                raise DamagedCheckpoint(f"{path} is damaged, or is not a wrenlm checkpoint")
+            saved = upgrade(saved | {"file": path})
+            return _with_shards(saved) if "shards" in saved and not peek else saved
+        except DamagedCheckpoint:
+            if path.stat().st_mtime_ns == modified:  # or a run has saved again meanwhile, and removed those shards
+                raise
 
 
 def _load(path: Path, checked: bool, mapped: bool) -> object:
@@ -136,53 +165,82 @@ def _load(path: Path, checked: bool, mapped: bool) -> object:
             return _load(path, checked, False) if mapped else None  # some file systems cannot map files
 
 
-def checkpoints_at(path: Path) -> list[Path]:
-    """The file itself, or a run folder's best.pt and latest.pt."""
-    return [file for file in (path, path / "best.pt", path / "latest.pt") if file.is_file()]
+def upgrade(saved: Checkpoint) -> Checkpoint:
+    """A checkpoint of any release, as this one would have written it. No other code knows of older formats."""
+    if saved["format"] > FORMAT:
+        raise UserError(f"{saved['file']} has format {saved['format']}, newer than this code's. Update wrenlm.")
+    if saved["format"] == FORMAT:
+        return saved
+    settings, data = saved["settings"], saved.get("data", {})
+    saved.setdefault("model_settings", list(takewhile(lambda key: key != "variants", settings)))
+    source = saved.setdefault("source", None) or {}
+    has_base_context = source and "classic" not in variant_names(settings["variants"])  # whose positions were cut
+    settings["max_context"] = source["block_size"] if has_base_context else settings["block_size"]
+    if "lora" in variant_names(settings["variants"]):
+        settings["chat_tokens"] = []
+    tokenizer = load_tokenizer(**saved["tokenizer"])
+    saved["tokenizer"] = tokenizer_to_store(tokenizer, tokenizer, data.setdefault("conversations", False)).state()
+    if progress := saved.get("progress"):
+        saved["optimizer"] = {"state": saved["optimizer"], "param_groups": []}
+        progress["scored_tokens"] = progress["tokens"]
+        if data["conversations"]:
+            rows = saved["step"] * settings["batch_size"] * settings["gradient_accumulation_steps"]
+            progress["tokens"] = rows * settings["block_size"]
+    if len(data.get("places", ())) > 1 and data.get("whole_files", True):  # streams were dealt out in another way
+        new_pass = [[max(place[0] for place in column) + 1, 0, 0, 0] for column in zip(*data["places"], strict=True)]
+        data["places"] = [new_pass] * len(data["places"])
+    return saved | {"format": FORMAT}
 
 
-def read_file_or_run(path: Path) -> Checkpoint:
-    """The first intact one of `checkpoints_at(path)`."""
-    *preferred, last = checkpoints_at(path)
-    for file in preferred:
-        try:
-            return read_checkpoint(file)
-        except DamagedCheckpoint as error:
-            note(f"{error}; using {last}")
-    return read_checkpoint(last)
+def checksum(path: Path) -> int:
+    total = 0
+    with open(path, "rb") as file:
+        while block := file.read(2**22):
+            total = zlib.crc32(block, total)
+    return total
 
 
-def is_unfinished(saved: Checkpoint) -> bool:
-    """Whether the run that wrote this file has steps left to take, judged by its latest.pt."""
-    with suppress(OSError, UserError):
-        saved = read_checkpoint(saved["file"].with_name("latest.pt"), peek=True)
-    if "progress" not in saved:
-        return False
-    out_of_patience = 0 < saved["settings"]["patience"] <= saved["progress"]["evaluations_since_best"]
-    return saved["step"] < saved["settings"]["max_iters"] and not out_of_patience
+def _with_shards(saved: Checkpoint) -> Checkpoint:
+    """With the weights from the folder of shards, and for each tensor of the optimizer a function that reads it."""
+    folder = saved["file"].parent / saved["shards"]
+    try:
+        for name, expected in saved["checksums"].items():
+            if checksum(folder / name) != expected:
+                raise DamagedCheckpoint(f"{saved['file']} needs {folder / name}, which is damaged")
+        for name, read in _tensors_in(folder).items():
+            part, _, key = name.partition("/")
+            if part == "model":
+                saved["model"][key] = read()
+            else:
+                index, _, key = key.partition("/")
+                saved["optimizer"]["state"].setdefault(int(index), {})[key] = read
+    except FileNotFoundError as error:
+        raise DamagedCheckpoint(f"{saved['file']} needs {error.filename}, which is missing") from None
+    saved["model"] |= {name: saved["model"][twin] for name, twin in saved["tied"].items()}
+    return saved
 
 
-def existing_tokenizer(name: str) -> Tokenizer:
-    """A tokenizer's file, a dataset, a run or checkpoint, or a Hugging Face folder or name."""
-    path = Path(name).expanduser()
-    if path.is_file() and path.suffix != ".pt":
-        tokenizer = read_tokenizer_file(path)
-    elif find_dataset(name):
-        tokenizer = open_dataset(name)[0]
-    elif path.is_file() or (path / "latest.pt").is_file() or (path / "best.pt").is_file():
-        tokenizer = load_tokenizer(**read_file_or_run(path)["tokenizer"])
-    elif path.suffix in (".model", ".pt", ".json") or (not path.exists() and name.count("/") > 1):
-        raise UserError(f"there is no tokenizer at {name}. Check the path, or use one of: {', '.join(TRAINABLE)}")
-    else:
-        tokenizer = import_tokenizer(name.removeprefix("hf:"))
-    awkward = "  a\n\n\tb  \ufb01 \U0001f426"
-    if tokenizer.kind not in ("char", "numbers") and tokenizer.decode(tokenizer.encode(awkward)) != awkward:
-        note(f"warning: {name} does not give back all text exactly (spaces, newlines or rare characters)")
-    return tokenizer
+def _tensors_in(folder: Path) -> dict[str, Callable[[], Tensor]]:
+    """As torch.distributed.checkpoint stores them: each process's rows of a tensor, somewhere in one of the files."""
+    with open(folder / ".metadata", "rb") as file:
+        metadata = _MetadataOnly(file).load()
+    places = defaultdict(list)
+    for index, place in metadata.storage_data.items():
+        places[index.fqn].append((tuple(index.offset), Path(place.relative_path).name, place.offset, place.length))
+
+    def read(name: str) -> Tensor:
+        parts = []
+        for _, file_name, offset, length in sorted(places[name]):
+            with open(folder / file_name, "rb") as file:
+                file.seek(offset)
+                parts.append(torch.load(io.BytesIO(file.read(length)), map_location="cpu", weights_only=True))
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    return {name: partial(read, name) for name in places}
 
 
-def tokenizer_of_run(name: str, saved: Checkpoint | None) -> Tokenizer:
-    """A run that is continued has its tokenizer in its checkpoint, and no longer needs the file."""
-    if saved and saved["settings"]["tokenizer"] == name:
-        return load_tokenizer(**saved["tokenizer"])
-    return existing_tokenizer(name)
+class _MetadataOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> object:
+        if name not in _METADATA_CLASSES.get(module, ()):
+            raise UserError(f"a sharded checkpoint asks for {module}.{name}, which is no part of one. It is not read.")
+        return super().find_class(module, name)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model import Cache, Context, Transformer
-from parts.compiler import compiler_fallback
+from parts.devices import compiler_fallback
 from parts.errors import note
 
 Step = Callable[[Tensor], Tensor]  # the next token of each row, (rows, 1), to the logits after it, (rows, V)

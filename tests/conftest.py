@@ -4,6 +4,7 @@ import signal
 # Set before torch is imported, here and in every process that the tests start.
 os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0", "TOKENIZERS_PARALLELISM": "false"}
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of those processes compiles the whole repo again
 
 # Under nohup these are ignored, and the processes that the tests signal would inherit that.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)

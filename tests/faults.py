@@ -6,6 +6,7 @@ import os
 import pickle
 import resource
 import signal
+import subprocess
 import sys
 import time
 from functools import partial
@@ -67,6 +68,14 @@ def hang():
 def lose_time_once_training(out_dir, seconds):
     if out_dir.exists():
         time.sleep(seconds)
+
+
+def pause_once_training(out_dir, marker, seconds):
+    """As Ctrl-Z and fg would."""
+    if len(list(out_dir.glob("metrics.jsonl"))) and not marker.exists():
+        marker.touch()
+        subprocess.Popen(f"sleep {seconds}; kill -CONT {os.getpid()}", shell=True)
+        send(signal.SIGSTOP)
 
 
 def run_out_of_memory():
@@ -143,3 +152,16 @@ def note_waits(path):
     torch.Tensor.tolist = noted_tolist
     register_optimizer_step_post_hook(after_step)
     Watcher().__enter__()
+
+
+def count_compilations(path):
+    """Keep in `path` the shape of the activations of each graph that rank 0 compiles."""
+
+    def backend(graph, inputs):
+        if os.environ["RANK"] == "0":
+            with open(path, "a") as file:
+                shape = next(each.shape for each in inputs if not isinstance(each, torch.nn.Parameter))
+                print(",".join(map(str, shape)), file=file)
+        return graph
+
+    torch.compile = partial(torch.compile, backend=backend)

@@ -27,7 +27,16 @@ TINY |= {"device": "cpu"}
 STARTED = []
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch.distributed.fsdp", "filelock", "sentencepiece", "tqdm"]
+    [
+        "torch",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "filelock",
+        "sentencepiece",
+        "tqdm",
+        "jinja2.ext",
+        "jinja2.sandbox",
+    ]
 )
 
 
@@ -177,6 +186,21 @@ def assert_close_runs(one, other):
         torch.testing.assert_close(column(one, key), column(other, key), rtol=2e-3 if "norm" in key else 2e-4, atol=0)
 
 
+def open_data(dataset, rank=0, size=1, **settings):
+    """As one of `size` processes of a run would."""
+    from parts.data.batches import Data, count_windows
+    from parts.data.datasets import open_blend
+    from parts.distributed import World
+    from train import Settings
+
+    dataset = dataset if isinstance(dataset, dict) else str(dataset)
+    cfg = Settings(dataset=dataset, **settings)
+    tokenizer, sources = open_blend(list(dataset) if isinstance(dataset, dict) else [dataset])
+    if cfg.epochs:
+        cfg.max_iters = -int(-cfg.epochs * sum(count_windows(each.train, cfg) for each in sources) // cfg.batch_size)
+    return Data(tokenizer, sources, cfg, World(torch.device("cpu"), rank, size))
+
+
 def randomised(model, seed=0):
     """With weights of zero, as some start, many faults would not show."""
     torch.manual_seed(seed)
@@ -186,16 +210,16 @@ def randomised(model, seed=0):
     return model.eval()
 
 
-def fork_with(folder, edits):
-    """A copy of the source, with each (old, new) of `edits` made in its model.py."""
+def fork_with(folder, edits, file="model.py"):
+    """A copy of the source, with each (old, new) of `edits` made in that file."""
     fork = folder / "fork"
     for name in ("parts", "variants"):
         shutil.copytree(ROOT / name, fork / name)
     for path in ROOT.glob("*.py"):
         shutil.copy2(path, fork)
-    source = (fork / "model.py").read_text()
+    source = (fork / file).read_text()
     for old, new in edits:
         assert source.count(old) == 1, old
         source = source.replace(old, new)
-    (fork / "model.py").write_text(source)
+    (fork / file).write_text(source)
     return fork

@@ -10,8 +10,6 @@ import json
 import multiprocessing
 import os
 import re
-import subprocess
-import sys
 
 import faults
 import helpers
@@ -137,6 +135,7 @@ def assert_close_losses(out_dir, reference, rel):
 def succeeds(process):
     printed = process.communicate()[0]
     assert process.returncode == 0, printed
+    return printed
 
 
 @pytest.fixture(scope="module")
@@ -159,6 +158,25 @@ def compiled(model):
     torch.compiler.reset()
     backend = "aot_eager" if DEVICE == "cpu" else "inductor"
     return torch.compile(model, dynamic=False, fullgraph=fast_dtype() == BF16, backend=backend)
+
+
+def train_under_torchrun(dataset, out_dir, **settings):
+    """Two passes of one row in each process."""
+    passes = {"batch_size": 1, "gradient_accumulation_steps": 2 * PROCESSES, "eval_iters": 4 * PROCESSES}
+    options = f"--standalone --nproc_per_node={PROCESSES}"
+    return succeeds(torchrun(options, dataset=dataset, out_dir=out_dir, device=DEVICE, **passes, **settings))
+
+
+@needs_collectives
+class TestTorchrunCompiled:
+    def test_the_headline_command_saves_and_resumes(self, dataset, reference, tmp_path):
+        """Even one process joins a group and wraps its model, so a single card runs NCCL and the compiler's buckets."""
+        for stop in (6, 0):
+            printed = train_under_torchrun(
+                dataset, tmp_path, compile=True, dtype=name_of(fast_dtype()), stop_after=stop
+            )
+        assert "compile: on" in printed and "from step 6" in printed
+        assert_close_losses(tmp_path, reference(batch_size=2 * PROCESSES), 0.02)
 
 
 class TestCompiling:
@@ -256,32 +274,8 @@ class TestTrainingAndResuming:
         assert all(weight.isfinite().all() for weight in saved(tmp_path / "run")["model"].values())
 
 
-def train_under_torchrun(dataset, out_dir, **settings):
-    """Two passes of one row in each process."""
-    passes = {"batch_size": 1, "gradient_accumulation_steps": 2 * PROCESSES, "eval_iters": 4 * PROCESSES}
-    options = f"--standalone --nproc_per_node={PROCESSES}"
-    succeeds(torchrun(options, dataset=dataset, out_dir=out_dir, device=DEVICE, **passes, **settings))
-
-
 @needs_collectives
 class TestTorchrun:
-    def test_the_backend_sums(self, tmp_path):
-        """train.py makes no use of it with one process, as on a machine with one GPU."""
-        backend = "nccl" if DEVICE == "cuda" else "gloo"
-        (tmp_path / "add.py").write_text(
-            "import os, torch, torch.distributed as dist\n"
-            f"total = torch.ones(1, device='{DEVICE}:' + os.environ['LOCAL_RANK'])\n"
-            f"dist.init_process_group('{backend}')\n"
-            "dist.all_reduce(total)\n"
-            "os.write(1, b'total %d;' % total.item())\n"
-            "dist.barrier()\n"
-            "os._exit(0)\n"
-        )
-        command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        command += [f"--nproc_per_node={PROCESSES}", tmp_path / "add.py"]
-        done = subprocess.run(command, capture_output=True, text=True)
-        assert re.findall(r"total (\d+);", done.stdout) == [str(PROCESSES)] * PROCESSES, done.stderr
-
     def test_training_and_resuming_equal_one_process(self, dataset, reference, tmp_path):
         train(dataset, tmp_path, batch_size=2 * PROCESSES, stop_after=3)
         train_under_torchrun(dataset, tmp_path, resume=True)

@@ -8,30 +8,24 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_run, column, metrics, train
+from helpers import assert_same_run, column, metrics, open_data, train
 
 from parts.data.batches import _shuffled
 from parts.errors import UserError
-from parts.processes import World
-from parts.training.setup import open_data
-from train import Settings
 
 
 def opened(dataset, rank=0, size=1, **settings):
-    world = World(torch.device("cpu"))
-    world.rank, world.size = rank, size
-    dataset = dataset if isinstance(dataset, dict) else str(dataset)
-    return open_data(Settings(**{"dataset": dataset, "block_size": 16, "batch_size": 7} | settings), world)
+    return open_data(dataset, rank, size, **{"block_size": 16, "batch_size": 7} | settings)
 
 
 def rows(data, steps):
-    batches = [batch for step in steps for batch in data.micro_batches(step)]
+    batches = [batch for step in steps for batch in data.read_step(step)]
     assert all(torch.equal(batch.tokens[:, 1:], batch.targets[:, :-1]) for batch in batches)
     return [tuple(row) for b in batches for row in torch.cat([b.tokens, b.targets[:, -1:]], dim=1).tolist()]
 
 
 def shares(data, steps):
-    sources = torch.cat([batch.sources for step in steps for batch in data.micro_batches(step)])
+    sources = torch.cat([batch.sources for step in steps for batch in data.read_step(step)])
     return (sources.bincount(minlength=len(data.sources)) / len(sources)).tolist()
 
 
@@ -47,7 +41,7 @@ def test_an_epoch_is_every_window_once_across_shards_and_the_next_has_a_new_orde
     ids = [*np.concatenate([np.fromfile(path, "<u2") for path in sorted(dataset.glob("train_*"))]).tolist(), 1]
     windows = [tuple(ids[start : start + 17]) for start in range(0, len(ids) - 16, stride)]
     data = opened(dataset, stride=stride, epochs=2)
-    seen, count = rows(data, range(data.total_steps)), len(windows)
+    seen, count = rows(data, range(data.cfg.max_iters)), len(windows)
     assert sorted(seen[:count]) == sorted(seen[count : 2 * count]) == sorted(windows) and len(seen) < 2 * count + 7
     assert seen[:count] != seen[count : 2 * count]
 
@@ -140,7 +134,7 @@ def test_ten_billion_tokens_are_neither_read_at_the_start_nor_kept_in_memory(dat
 
     before, data = resident_megabytes(), opened(folder, block_size=256, batch_size=64)
     for step in range(0, 500_000, 25_000):
-        data.micro_batches(step)
+        data.read_step(step)
     assert data.windows[0] > 10**10 // 256 and resident_megabytes() - before < 30
     os.utime(folder / "train_00150.bin", (0, 2**31 - 1))  # as if it had been written to
     with pytest.raises(UserError, match="train_00150.bin is damaged"):

@@ -9,18 +9,23 @@ import sys
 import faults
 import pytest
 import torch
-from helpers import ROOT, Process, column, flags, free_port, run, saved, stories, write_jsonl
+from helpers import ROOT, Process, assert_same_run, column, flags, free_port, run, saved, stories, write_jsonl
 
 from configurator import build
-from parts.training import budget_rule as rule
+from parts.training import budget as rule
 from train import Settings
 
 BRIEF = {"budget_minutes": 1, "device": "cpu", "dtype": "float32"}  # on so little text it takes seconds
 
 
 def situation(seconds=60, speed=1e11, tokens=1e12, **fixed):
+    """`speed` is in FLOP/s, at six for a weight and a token."""
     machine = {"processes": fixed.pop("processes", 1), "on_cpu": speed < 1e12, "memory": 8e10}
-    return rule.Situation(fixed, seconds, speed, tokens, 50 * tokens, tokens / 4, 4096, conversations=False, **machine)
+    return rule.Situation(fixed, seconds, speed / 6, tokens, 50 * tokens, tokens / 100, 0, tokens / 4, 4096, **machine)
+
+
+def seconds_of(cfg, s):
+    return tokens_of(cfg) * rule.matrix_weights(vars(cfg), s) / s.speed
 
 
 def settings_of(s):
@@ -38,7 +43,7 @@ def test_the_rule_spends_the_time_on_a_model_that_grows_with_it(speed, processes
         s = situation(seconds, speed, processes=processes)
         cfg = settings_of(s)
         assert rule.choose(s).keys() == set(rule.CHOICES)
-        assert cfg.max_iters * rule.flops_per_step(vars(cfg), s) / speed == pytest.approx(seconds, rel=0.02)
+        assert seconds_of(cfg, s) == pytest.approx(seconds, rel=0.02)
         assert cfg.gradient_accumulation_steps % processes == 0 and cfg.max_iters > 50 and not cfg.qk_norm
         widths.append(cfg.n_embd)
     assert widths == sorted(widths) and widths[0] < widths[-1]
@@ -60,8 +65,7 @@ def test_what_is_given_is_kept_and_the_rest_fits_around_it():
         s = situation(**one | other)
         cfg = settings_of(s)
         assert not rule.choose(s).keys() & s.fixed.keys()
-        seconds = cfg.max_iters * rule.flops_per_step(vars(cfg), s) / s.flops_per_second
-        assert seconds == pytest.approx(60, rel=0.4 if "max_iters" in s.fixed else 0.05), s.fixed
+        assert seconds_of(cfg, s) == pytest.approx(60, rel=0.4 if "max_iters" in s.fixed else 0.05), s.fixed
 
 
 def test_little_text_is_regularised_and_not_repeated_without_end():
@@ -116,12 +120,63 @@ def test_a_run_that_slows_down_is_shortened_and_its_config_still_repeats_it(data
     torch.testing.assert_close(saved(tmp_path / "run")["model"], saved(tmp_path / "again")["model"], rtol=0, atol=0)
 
 
+def test_a_pause_costs_no_steps(dataset, tmp_path):
+    pause = faults.during(tmp_path, None, faults.pause_once_training, tmp_path / "run", tmp_path / "paused", 15)
+    command = BRIEF | {"budget_minutes": 0.25, "dataset": dataset, "n_embd": 32, "out_dir": tmp_path / "run"}
+    planned = int(re.search(r"([\d,]+) steps of", run("train.py", pause, **command).err)[1].replace(",", ""))
+    assert (tmp_path / "paused").exists() and saved(tmp_path / "run")["step"] > planned / 2 > 10
+
+
+def test_a_budgets_steps_exchange_no_python_objects(dataset, tmp_path):
+    spy = "import torch.distributed as _d\n_gather = _d.all_gather_object\n"
+    (tmp_path / "spy.py").write_text(
+        spy + "_d.all_gather_object = lambda *a: print('gathered', flush=True) or _gather(*a)"
+    )
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    command = BRIEF | {
+        "dataset": dataset,
+        "out_dir": tmp_path / "run",
+        "stop_after": 9,
+        "log_interval": 1,
+        "n_embd": 32,
+    }
+    ranks = [Process("train.py", tmp_path / "spy.py", env=shared | {"RANK": str(n)}, **command) for n in range(2)]
+    before, steps, _ = re.split("step [19]/", [process.succeeds() for process in ranks][0].out)
+    assert "gathered" in before and "gathered" not in steps
+    assert saved(tmp_path / "run")["settings"]["gradient_accumulation_steps"] % 2 == 0
+
+
+def test_a_lower_rate_for_a_budget_lowers_muons_too():
+    usual = settings_of(situation())
+    assert settings_of(situation(learning_rate=usual.learning_rate / 10)).muon_lr == pytest.approx(
+        usual.muon_lr / 10, rel=0.05
+    )
+
+
+def test_a_budget_in_flops_is_met_and_is_the_same_run_when_resumed_or_on_more_processes(dataset, tmp_path):
+    command = {"budget_flops": 1e10, "n_embd": 32, "dataset": dataset, "device": "cpu", "dtype": "float32"}
+    for name, stop in (("whole", 0), ("parts", 7), ("parts", 0)):
+        run("train.py", **command, out_dir=tmp_path / name, stop_after=stop)
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+    shared = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    for process in [
+        Process("train.py", env=shared | {"RANK": str(n)}, out_dir=tmp_path / "three", **command) for n in range(3)
+    ]:
+        process.succeeds()
+    assert column(tmp_path / "three", "flops") == column(tmp_path / "whole", "flops")
+    assert column(tmp_path / "three", "val_loss") == pytest.approx(column(tmp_path / "whole", "val_loss"), rel=0.01)
+    run("train.py", **command, out_dir=tmp_path / "costly", variants="hrm", hrm_steps=9)
+    for name in ("whole", "costly"):
+        assert column(tmp_path / name, "flops")[-1] == pytest.approx(1e10, rel=0.05)
+    assert column(tmp_path / "costly", "tokens")[-1] < 0.7 * column(tmp_path / "whole", "tokens")[-1]
+
+
 def test_a_budget_does_not_take_over_another_run(dataset, trained):
-    Process("train.py", **BRIEF, dataset=dataset, out_dir=trained, resume=True).is_refused("no budget")
+    Process("train.py", **BRIEF, dataset=dataset, out_dir=trained, resume=True).is_refused("no such budget")
 
 
 def test_a_dry_run_says_the_choices_and_writes_nothing(dataset, tmp_path):
-    process = run("train.py", **BRIEF, dataset=dataset, out_dir=tmp_path / "run", dry_run=True)
+    process = run("train.py", **BRIEF, dataset=dataset, out_dir=tmp_path / "run", dry_run=True, n_embd=32)
     assert "so little text" in process.err and "projected duration" in process.out and not (tmp_path / "run").exists()
 
 
@@ -131,32 +186,23 @@ def test_too_small_a_budget_gives_the_least(dataset, tmp_path):
     assert float(least[1]) > 0.001 and not (tmp_path / "run").exists()
 
 
-def test_two_processes_agree_on_the_choices(domains, tmp_path):
-    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    command = BRIEF | {"dataset": domains, "out_dir": tmp_path, "stop_after": 5}
-    for process in [Process("train.py", env=shared | {"RANK": str(rank)}, **command) for rank in range(2)]:
-        process.succeeds()
-    assert saved(tmp_path)["step"] == 5 and saved(tmp_path)["settings"]["gradient_accumulation_steps"] % 2 == 0
-
-
 @pytest.mark.parametrize("variants", ["", "lora"])
 def test_a_fine_tune_keeps_its_shape(dataset, trained, tmp_path, variants):
     command = BRIEF | {"dataset": dataset, "out_dir": tmp_path, "init_from": trained, "variants": variants}
     run("train.py", **command, stop_after=2)
     run("train.py", **command)
     before, after = saved(trained)["settings"], saved(tmp_path)["settings"]
-    assert all(before[key] == after[key] for key in ("n_layer", "n_embd", "n_kv_head", "block_size", "rope_theta"))
+    assert all(before[key] == after[key] for key in ("n_layer", "n_embd", "n_kv_head", "max_context", "rope_theta"))
     assert after["optimizer"] == "adamw" and saved(tmp_path)["step"] == after["max_iters"] != before["max_iters"]
     assert column(tmp_path, "val_loss")[-1] < 1.1 * column(trained, "val_loss")[-1]
 
 
-def test_long_conversations_count_at_the_context_that_is_given(tmp_path):
+def test_long_conversations_get_a_long_context(tmp_path):
     chats = [{"prompt": tale, "completion": " ".join(stories(12, n))} for n, tale in enumerate(stories(60))]
     run("prepare.py", input=write_jsonl(tmp_path / "chats.jsonl", chats), out_dir=tmp_path / "data", tokenizer="char")
     command = BRIEF | {"dataset": tmp_path / "data", "out_dir": tmp_path / "run", "n_embd": 32, "stop_after": 1}
-    Process("train.py", **command).is_refused("--block_size")
-    planned, real = re.findall(r"([\d.]+) epochs", run("train.py", **command, block_size=2048).err)
-    assert float(planned) == pytest.approx(float(real), rel=0.1)
+    run("train.py", **command)
+    assert saved(tmp_path / "run")["settings"]["block_size"] == 2048
 
 
 def test_a_stream_gets_the_context_of_an_endless_text(dataset, tmp_path):

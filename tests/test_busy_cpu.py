@@ -16,7 +16,7 @@ CROWDED = """
 import os, subprocess, sys, threading, time
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 import torch
-from parts.busy_cpu import give_way_when_busy
+from parts.devices import give_way_when_busy
 
 rivals = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2)]
 give_way_when_busy()

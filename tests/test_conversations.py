@@ -8,15 +8,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Process, column, run, saved, stories, train, wait_until, write_jsonl
+from helpers import Process, column, metrics, open_data, run, saved, stories, train, wait_until, write_jsonl
 
 from model import IGNORE
 from parts.checkpoint import load_model
+from parts.data.batches import Batch
 from parts.data.datasets import open_dataset
 from parts.errors import UserError
-from parts.processes import World
-from parts.training.setup import open_data
-from train import Settings
 
 PAIRS = [(f"What about {n}?", text[: 5 + n % 40].strip()) for n, text in enumerate(stories(120))]
 
@@ -44,8 +42,7 @@ def chats(tmp_path_factory, dataset):
 
 
 def opened(dataset, rank=0, size=1, **settings):
-    cfg = Settings(**{"dataset": dataset if isinstance(dataset, dict) else str(dataset), "batch_size": 1} | settings)
-    return open_data(cfg, World(torch.device("cpu"), rank, size))
+    return open_data(dataset, rank, size, **{"batch_size": 1} | settings)
 
 
 def spelt(tokenizer, ids):
@@ -59,8 +56,8 @@ def rendered(chat):
 
 def test_an_epoch_shows_each_conversation_once_and_scores_only_replies(chats):
     data, seen = opened(chats, block_size=256, epochs=1), []
-    for step in range(data.total_steps):
-        (batch,) = data.micro_batches(step)
+    for step in range(data.cfg.max_iters):
+        (batch,) = data.read_step(step)
         tokens, targets = batch.tokens[0].tolist(), batch.targets[0].tolist()
         assert all(target in (IGNORE, token) for token, target in zip(tokens[1:], targets, strict=False))
         before, *texts = spelt(data.tokenizer, [*tokens, max(0, targets[-1])]).split("|")
@@ -74,29 +71,52 @@ def test_an_epoch_shows_each_conversation_once_and_scores_only_replies(chats):
     assert held_out and not {chat[-2]["content"] for chat in held_out if len(chat) == 2} & {
         t["content"] for chat in seen for t in chat
     }
-    padding = 1 - meta["splits"]["train"]["tokens"] / (data.total_steps * 257)
+    padding = 1 - meta["splits"]["train"]["tokens"] / (data.cfg.max_iters * 257)
     assert padding < 0.05 and f"{padding:.1%} padding" in data.describe()[0]
 
 
-def test_long_conversations_are_cut_at_a_turn_or_counted_as_skipped(chats):
-    tokenizer, (source,) = open_dataset(str(chats))
-    whole = source.train.in_windows(999, packed=False)
-    rows = [whole.read(np.array([start]), 1000)[0] for start in range(0, whole.targets, 999)]
-    ends = [np.flatnonzero(row == 2) + 1 for row in rows]  # of the replies, whose end tokens alone are scored
-    cut, skipped = sum(end[0] <= 61 < end[-1] for end in ends), sum(end[0] > 61 for end in ends)
-    data = opened(chats, block_size=60, epochs=1)
-    assert cut and skipped and f"{cut} cut at a turn, {skipped} skipped" in data.describe()[0]
-    targets = torch.cat([data.micro_batches(step)[0].targets for step in range(data.total_steps)])
-    assert (targets == 2).sum() == sum((end <= 61).sum() for end in ends)
-    assert all(row[row != IGNORE][-1] == 2 for row in targets)
-    with pytest.raises(UserError, match="skipped.*Raise --block_size"):
-        opened(chats, block_size=8)
+@pytest.mark.parametrize("length", [1, 8, 25, 60])
+@pytest.mark.parametrize("packed", [True, False])
+def test_every_reply_token_is_scored_once_and_after_its_own_context_however_short_the_window(chats, length, packed):
+    (source,) = open_dataset(str(chats))[1]
+
+    def scored(length, packed):
+        """Each target, with the token before it."""
+        windows = source.val.in_windows(length, packed)
+        batches = [
+            Batch.of(windows.read(np.array([at]), length + 1), np.zeros(1)) for at in range(0, windows.targets, length)
+        ]
+        pairs = [pair for b in batches for pair in zip(b.tokens[0].tolist(), b.targets[0].tolist(), strict=True)]
+        return [pair for pair in pairs if pair[1] != IGNORE]
+
+    whole = scored(999, packed=False)
+    assert sorted(scored(length, packed)) == sorted(whole) and len(whole) == source.val.scored
+    assert "take several windows" in source.val.in_windows(length, packed).describe()
+
+
+def test_a_later_window_of_a_long_reply_keeps_half_its_length_as_context(chats):
+    windows = open_dataset(str(chats))[1][0].train.in_windows(16, packed=False)
+    assert all(first - begin >= 8 for begin, first, _ in windows.pieces) and len(windows.pieces) > 400
+
+
+def test_by_default_the_context_follows_the_conversations_and_all_tokens_are_counted(dataset, tmp_path):
+    records = [{"prompt": tale, "completion": " ".join(stories(5, n))} for n, tale in enumerate(stories(30))]
+    source = write_jsonl(tmp_path / "a.jsonl", records)
+    run("prepare.py", input=source, out_dir=tmp_path / "data", tokenizer=dataset, val_fraction=0.1)
+    small = {"n_layer": 1, "n_embd": 16, "max_iters": 2, "log_interval": 1, "out_dir": tmp_path / "run"}
+    for stop in (1, 0):
+        run("train.py", dataset=tmp_path / "data", **small, stop_after=stop)
+    settings, last = saved(tmp_path / "run")["settings"], metrics(tmp_path / "run")[-1]
+    assert (settings["block_size"], settings["batch_size"]) == (1024, 2)
+    assert last["tokens"] == 2 * 2 * 1024 and 0.3 * last["tokens"] < last["scored_tokens"] < 0.9 * last["tokens"]
+    results = [run("evaluate.py", "--json", ckpt=tmp_path / "run", input=source, block_size=n).out for n in (40, 2048)]
+    assert len({(json.loads(result)["tokens"], json.loads(result)["bytes"]) for result in results}) == 1
 
 
 def test_a_blend_with_text_is_the_same_for_any_number_of_processes(chats, dataset):
     blend, settings = {str(chats): 1, str(dataset): 1}, {"block_size": 128, "batch_size": 6}
-    (whole,) = opened(blend, **settings).micro_batches(7)
-    parts = [opened(blend, rank, 3, **settings).micro_batches(7)[0] for rank in range(3)]
+    (whole,) = opened(blend, **settings).read_step(7)
+    parts = [opened(blend, rank, 3, **settings).read_step(7)[0] for rank in range(3)]
     assert all(torch.equal(part.targets, whole.targets[rank::3]) for rank, part in enumerate(parts))
     assert (whole.targets == IGNORE).any(1).tolist() == [True] * 3 + [False] * 3
 

@@ -10,18 +10,29 @@ from dataclasses import fields
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, Process, column, fork_with, metrics, run, saved, start_training, train
+from helpers import (
+    ROOT,
+    Process,
+    assert_same_run,
+    column,
+    fork_with,
+    metrics,
+    open_data,
+    run,
+    saved,
+    snapshot,
+    start_training,
+    train,
+)
 
-from parts.processes import World
 from parts.sampling import Sampler, Sampling
-from parts.training.setup import open_data
 from train import Settings
 
 HEAD = "        return self.head(hidden)"
 EDITS = {
     "soft cap": [(HEAD, "        return 2 * (self.head(hidden) / 2).tanh()")],
+    "attention's scale": [("is_causal, enable_gqa=True)", "is_causal, enable_gqa=True, scale=1.0)")],
     "head bias": [("config.vocab_size, config.init_std)", "config.vocab_size, config.init_std, bias=True)")],
-    "logit scale": [("self.head(hidden)", "(self.head(hidden) * 1.7)")],
     "relu squared": [("F.silu(gate) * up", "F.relu(gate) ** 2 * up")],
     "residual scale": [
         (
@@ -44,13 +55,13 @@ def textbook_training(fork, out_dir):
     spec = importlib.util.spec_from_file_location("model", fork / "model.py")
     spec.loader.exec_module(edited := importlib.util.module_from_spec(spec))
     cfg = Settings(**saved(out_dir)["settings"])
-    data = open_data(cfg, World(torch.device("cpu")))
+    data = open_data(**saved(out_dir)["settings"])
     torch.manual_seed(cfg.seed)
     model = edited.Transformer(edited.ModelConfig(**{e.name: getattr(cfg, e.name) for e in fields(edited.ModelConfig)}))
     groups = [{"params": [p], "weight_decay": 0.1 * (p.dim() > 1)} for p in model.parameters()]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
     for step, line in enumerate(metrics(out_dir)):
-        (batch,) = data.micro_batches(step)
+        (batch,) = data.read_step(step)
         optimizer.zero_grad()
         loss = F.cross_entropy(model.logits(batch.tokens).mT, batch.targets)
         loss.backward()
@@ -66,8 +77,8 @@ def textbook_training(fork, out_dir):
 
 @pytest.mark.parametrize(
     ("names", "compiled"),
-    [*(([name], False) for name in EDITS), pytest.param(list(EDITS), True, marks=pytest.mark.slow)],
-    ids=[*EDITS, "all, compiled"],
+    [(["soft cap"], False), (list(EDITS), False), pytest.param(list(EDITS), True, marks=pytest.mark.slow)],
+    ids=["soft cap", "all", "all, compiled"],
 )
 def test_an_edit_reaches_training_evaluation_and_sampling(dataset, stock, tmp_path, names, compiled):
     fork, out_dir = fork_with(tmp_path, [edit for name in names for edit in EDITS[name]]), tmp_path / "run"
@@ -82,7 +93,7 @@ def test_an_edit_reaches_training_evaluation_and_sampling(dataset, stock, tmp_pa
     assert column(out_dir, "val_loss")[-1] == pytest.approx(loss, rel=1e-5)
     for int8, tolerance in ((False, 1e-4), (True, 5e-3)):
         process = run("evaluate.py", "--json", root=fork, ckpt=out_dir / "latest.pt", int8=int8)
-        assert json.loads(process.out)["loss"] == pytest.approx(loss, abs=tolerance) and "WARNING" not in process.err
+        assert json.loads(process.out)["loss"] == pytest.approx(loss, abs=tolerance)
 
     tokens, sampler = torch.ones(1, 1, dtype=torch.long), Sampler(Sampling(), 1, data.tokenizer.vocab_size, seed=1337)
     for _ in range(15):
@@ -110,21 +121,124 @@ def test_a_weight_that_gets_no_gradient_is_named(dataset, tmp_path):
     assert "do not train: blocks.0.scale, blocks.1.scale" in train(dataset, tmp_path / "run", root=fork).err
 
 
-def test_other_code_is_noticed_but_not_other_comments_or_rounding(dataset, stock, tmp_path):
-    changed = fork_with(tmp_path / "changed", [("F.silu(gate)", "F.tanh(gate)")])
+def test_other_code_stops_every_use_of_a_run_but_other_comments_or_rounding_do_not(dataset, stock, tmp_path):
     same = fork_with(tmp_path / "same", [("F.silu(gate) * up", "gate * up * gate.sigmoid()  # spelt out")])
-    for fork in (changed, same):
-        out_dir = shutil.copytree(stock, fork / "run")
-        processes = [run(script, root=fork, ckpt=out_dir) for script in ("sample.py", "evaluate.py")]
-        processes.append(
-            run("train.py", root=fork, init_from=stock, dataset=dataset, out_dir=fork / "tuned", max_iters=1)
-        )
-        processes.append(run("train.py", "--resume", root=fork, out_dir=out_dir, max_iters=13))
-        assert all(("THE MODEL HAS CHANGED" in process.err) == (fork == changed) for process in processes)
-        for step, root in ((0, ROOT), (12, fork)):
-            assert (out_dir / "code" / f"{step:08d}" / "model.py").read_text() == (root / "model.py").read_text()
-    alone = [sys.executable, "-W", "error", "-c", f"import model; model.Transformer.load({str(stock / 'best.pt')!r})"]
-    assert "other logits" in subprocess.run(alone, cwd=changed, capture_output=True, text=True).stderr
+    run("evaluate.py", root=same, ckpt=stock)
+    changed, out_dir = fork_with(tmp_path, [("F.silu(gate)", "F.tanh(gate)")]), shutil.copytree(stock, tmp_path / "run")
+    before = snapshot(out_dir)
+    start_training(dataset, out_dir, root=changed, eval_iters=0).is_refused("the model has changed")  # not "finished"
+    for script, settings in [
+        ("sample.py", {"ckpt": out_dir}),
+        ("evaluate.py", {"ckpt": out_dir}),
+        ("train.py", {"init_from": out_dir, "dataset": dataset, "out_dir": tmp_path / "tuned", "max_iters": 1}),
+        ("train.py", {"resume": True, "out_dir": out_dir, "max_iters": 13}),
+    ]:
+        Process(script, root=changed, **settings).is_refused("the model has changed", "--allow_changed_model")
+        assert snapshot(out_dir) == before
+        run(script, "--allow_changed_model", root=changed, **settings)
+    assert saved(out_dir, "best.pt")["step"] == 13 and saved(out_dir / "set_aside" / "1", "best.pt")["step"] == 12
+    for step, root in ((0, ROOT), (12, changed)):
+        assert (out_dir / "code" / f"{step:08d}" / "model.py").read_text() == (root / "model.py").read_text()
+    alone = [sys.executable, "-c", f"import model; model.Transformer.load({str(stock / 'best.pt')!r})"]
+    assert "ValueError: this model.py" in subprocess.run(alone, cwd=changed, capture_output=True, text=True).stderr
+
+
+@pytest.mark.parametrize(("dtype", "window"), [("float32", 0), ("bfloat16", 0), ("bfloat16", 5)])
+def test_an_edit_to_the_call_of_attention_reaches_windows_bf16_and_decoding(dataset, tmp_path, dtype, window):
+    """Without attention, no gradient reaches its first weights; and a cached path that missed the edit is refused."""
+    fork = fork_with(
+        tmp_path,
+        [
+            (
+                "y = F.scaled_dot_product_attention(queries, keys, values,",
+                "y = F.scaled_dot_product_attention(queries, keys, 0 * values,",
+            )
+        ],
+    )
+    train(dataset, tmp_path / "run", root=fork, dtype=dtype, window=window, max_iters=2)
+    state = saved(tmp_path / "run")["optimizer"]["state"]
+    assert state[0]["exp_avg"].any() and not state[1]["exp_avg"].any() and state[1]["exp_avg"].shape == (96, 32)
+
+
+GATE = ("        self.mlp: nn.Module =", "        self.gate = nn.Parameter(torch.full((1,), {}))\n        self.mlp =")
+MIXING = (
+    "        x = x + self.dropout(self.attention(",
+    "        x = x + self.gate * {}\n        x = x + self.dropout(self.attention(",
+)
+
+
+@pytest.mark.parametrize(
+    ("gate", "mixed", "words"),
+    [
+        (1.0, "x.roll(-1, 1)", "later tokens"),
+        (0.0, "x.roll(-1, 1)", "later tokens"),
+        (0.0, "F.pad(x, (0, 0, 1, -1))", "with a cache"),
+    ],
+)
+def test_a_layer_that_sees_ahead_or_ignores_the_cache_is_stopped_and_never_saved(dataset, tmp_path, gate, mixed, words):
+    fork = fork_with(tmp_path, [(GATE[0], GATE[1].format(gate)), (MIXING[0], MIXING[1].format(mixed))])
+    process = start_training(dataset, tmp_path / "run", root=fork).is_refused(words, "--check_causal=False")
+    assert not list(tmp_path.glob("run/*.pt")) and "evaluated" not in process.out
+    assert ("step 3/" in process.out) == (gate == 0)
+    if gate:
+        train(dataset, tmp_path / "run", root=fork, check_causal=False, max_iters=1)
+
+
+FORWARD = "    return net(batch.tokens, batch.targets, batch.sources)"
+
+
+def test_an_edit_to_forward_batch_reaches_every_pass(dataset, tmp_path):
+    """This model refuses any pass with targets that did not come through it."""
+    edit = "    batch = batch._replace(tokens=(batch.tokens + torch.randint(2, batch.tokens.shape)) % cfg.vocab_size)\n"
+    edit += "    return net(batch.tokens, batch.targets, batch.sources + 7)"
+    fork = fork_with(tmp_path, [(FORWARD, edit)], "train.py")
+    line = "        ctx = Context(tokens, targets, sources)\n"
+    (fork / "model.py").write_text(
+        (ROOT / "model.py").read_text().replace(line, f"{line}        assert sources[0] == 7\n")
+    )
+    run("train.py", root=fork, dataset=dataset, out_dir=tmp_path / "budget", budget_minutes=1, stop_after=2, n_embd=32)
+    train(dataset, tmp_path / "two", root=fork, ranks=2, max_iters=2)
+
+
+def test_a_metric_of_ones_own_is_a_mean_over_the_processes(dataset, tmp_path):
+    line = "            scaler.unscale_(optimizer)\n"
+    added = '            metrics["rank"], metrics["gain"] = world.rank, model.norm.weight.mean()\n'
+    train(dataset, tmp_path / "run", root=fork_with(tmp_path, [(line, line + added)], "train.py"), ranks=2, max_iters=1)
+    assert (column(tmp_path / "run", "rank"), column(tmp_path / "run", "gain")) == ([0.5], [1.0])
+
+
+COUNTING = """    class Counting(torch.optim.SGD):
+        def step(self):
+            for group in self.param_groups:
+                group["count"] = group.get("count", 0) + group["stride"]
+                group["lr"] /= group["count"]
+            super().step()
+
+    return Counting([group | {"stride": numpy.float64(1)} for group in groups], cfg.learning_rate)
+"""
+
+
+def test_an_optimizer_with_a_counter_in_its_groups_resumes_exactly(dataset, tmp_path):
+    line = '    if cfg.optimizer == "adamw" and'
+    edits = [(line, COUNTING + line), ("import math\n", "import math, numpy\n")]
+    fork = fork_with(tmp_path, edits, "train.py")
+    for name, stop in (("whole", 0), ("parts", 5), ("parts", 9), ("parts", 0)):
+        train(dataset, tmp_path / name, root=fork, stop_after=stop)
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_a_third_group_keeps_its_options_with_muon(dataset, tmp_path):
+    line = '    if cfg.optimizer == "adamw" and'
+    third = '    groups.append({"params": [groups[0]["params"].pop()], "weight_decay": 0.0, "lr_scale": 0.0})\n'
+    train(dataset, tmp_path / "run", root=fork_with(tmp_path, [(line, third + line)], "train.py"), optimizer="muon")
+    weights = saved(tmp_path / "run")["model"]
+    assert weights["blocks.0.mlp.out.weight"].any() and not weights["blocks.1.mlp.out.weight"].any()  # both began at 0
+
+
+def test_a_variant_that_only_training_uses_is_not_built_for_sampling(dataset, tmp_path):
+    train(dataset, tmp_path / "run", variants="jepa", max_iters=1)
+    fork = fork_with(tmp_path, [("= Predictor(config)", "= open('the teacher')")], "variants/jepa.py")
+    run("sample.py", root=fork, ckpt=tmp_path / "run", max_new_tokens=2)
 
 
 def test_a_new_setting_is_one_line_and_code_without_it_refuses_the_run(dataset, tmp_path):
@@ -135,7 +249,7 @@ def test_a_new_setting_is_one_line_and_code_without_it_refuses_the_run(dataset, 
     run("train.py", root=fork, init_from=out_dir, dataset=dataset, out_dir=tmp_path / "tuned", max_iters=1)
     assert saved(tmp_path / "tuned")["settings"]["shift"] == -0.5
     as_released = {key: part for key, part in saved(out_dir).items() if key not in ("model_settings", "probe")}
-    torch.save(as_released, tmp_path / "released.pt")
+    torch.save(as_released | {"format": 1}, tmp_path / "released.pt")
     for checkpoint in (out_dir, tmp_path / "released.pt"):
         Process("evaluate.py", ckpt=checkpoint).is_refused("does not know: shift")
     start_training(dataset, out_dir).is_refused("does not know: shift")

@@ -1,10 +1,12 @@
 import json
+import shutil
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Process, run, saved, stories, write_jsonl, write_text
+from helpers import Process, run, saved, stories, train, write_jsonl, write_text
 
+from parts.assembly import build_model
 from parts.checkpoint import load_model
 
 
@@ -20,7 +22,6 @@ def test_a_stride_gives_each_token_more_context_and_still_counts_it_once(trained
     result = json.loads(run("evaluate.py", "--json", ckpt=trained, input=text, block_size=20, stride=7).out)
     assert result["tokens"] == len(losses) and result["loss"] == pytest.approx(sum(losses) / len(losses), rel=1e-5)
     assert (result["checkpoint"], result["step"]) == (str(trained / "best.pt"), saved(trained, "best.pt")["step"])
-    Process("evaluate.py", ckpt=trained, block_size=33).is_refused("at most the model's 32")
 
 
 def test_the_training_text_is_recognised_in_any_format(trained, tmp_path):
@@ -31,3 +32,33 @@ def test_the_training_text_is_recognised_in_any_format(trained, tmp_path):
         "was trained on"
         not in run("evaluate.py", ckpt=trained, input=write_text(tmp_path / "b.txt", stories(99, 1))).err
     )
+
+
+@pytest.mark.parametrize("settings", [{}, {"variants": "ssm", "window": 8}, {"variants": "classic"}], ids=str)
+def test_a_model_is_scored_beyond_its_context_if_it_can_be(dataset, tmp_path, settings):
+    train(dataset, tmp_path / "run", max_iters=4, **settings)
+    (tmp_path / "a.txt").write_text(" ".join(stories(3, 5)))
+    process = Process("evaluate.py", "--json", ckpt=tmp_path / "run", input=tmp_path / "a.txt", block_size=512)
+    if settings.get("variants") == "classic":
+        process.is_refused("made for 16 positions")
+        return
+    stored, tokenizer = saved(tmp_path / "run"), load_model(str(tmp_path / "run"))[1]
+    ids = torch.tensor([1, *tokenizer.encode(" ".join(stories(3, 5))), 1])
+    loss = F.cross_entropy(
+        build_model(stored["settings"] | {"block_size": 512}, stored["model"])(ids[None, :-1])[0], ids[1:]
+    )
+    assert len(ids) > 64 and json.loads(process.succeeds().out)["loss"] == pytest.approx(loss.item(), rel=1e-5)
+
+
+def test_a_dataset_that_was_prepared_anew_is_not_scored_as_the_runs_own(dataset, tmp_path):
+    train(data := shutil.copytree(dataset, tmp_path / "data"), tmp_path / "run", max_iters=1)
+    run(
+        "prepare.py",
+        "--overwrite",
+        input=write_text(tmp_path / "a.txt", stories(99, 3)),
+        out_dir=data,
+        tokenizer=dataset,
+    )
+    Process("evaluate.py", ckpt=tmp_path / "run").is_refused("no longer holds", "--dataset")
+    run("evaluate.py", ckpt=tmp_path / "run", dataset=data)
+    Process("evaluate.py", ckpt=tmp_path / "run", limit=5).is_refused("--limit has no effect without --tasks")

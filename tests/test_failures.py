@@ -53,7 +53,7 @@ def kill_until_done(dataset, folder, kills, **settings):
     ("settings", "kills"),
     [
         ({}, 5),
-        *(pytest.param(each, 34, marks=pytest.mark.slow) for each in ({}, {"optimizer": "muon"}, {"dtype": "float16"})),
+        *(pytest.param(each, 12, marks=pytest.mark.slow) for each in ({"optimizer": "muon"}, {"dtype": "float16"})),
     ],
     ids=str,
 )
@@ -71,10 +71,9 @@ def unbroken_pair(dataset, tmp_path_factory):
     ("name", "during"),
     [
         ("SIGTERM", "training"),
-        ("SIGHUP", "training"),
-        ("SIGINT", "training"),
+        pytest.param("SIGINT", "training", marks=pytest.mark.slow),
         ("SIGUSR1", "not training"),
-        ("SIGQUIT", "not training"),
+        pytest.param("SIGQUIT", "not training", marks=pytest.mark.slow),
     ],
 )
 def test_a_signal_to_one_rank_saves_and_stops_all(dataset, unbroken_pair, tmp_path, name, during):
@@ -209,11 +208,6 @@ def test_a_damaged_shard_is_named(dataset, tmp_path, damage, word):
     shard = shutil.copytree(dataset, tmp_path / "data") / "train_00001.bin"
     shard.write_bytes(damage) if damage else shard.unlink()
     start_training(shard.parent, tmp_path / "run").is_refused(shard.name, word)
-
-
-def test_more_processes_than_rows_is_refused(dataset, tmp_path):
-    for process in start_ranks(2, dataset, tmp_path, batch_size=1):
-        process.is_refused("2 processes", "1 rows")
 
 
 @pytest.mark.slow

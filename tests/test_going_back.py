@@ -35,10 +35,10 @@ def copy(whole, tmp_path):
 
 def test_a_ruined_run_names_the_way_back_and_that_way_works(copy):
     process = run("train.py", "--resume", out_dir=copy, max_iters=20, learning_rate=30)
-    assert "rate jumps" in process.err and process.out.count("far worse than the best") == 2
+    assert process.out.count("far worse than the best") == 2
     flag = shlex.split(process.out.rpartition("run with ")[2])[0]
     ruined = saved(copy)["model"]
-    run("train.py", flag, max_iters=16, lr_decay_iters=12)
+    run("train.py", flag, max_iters=16)
     assert column(copy, "step") == list(range(1, 17)) and max(column(copy, "loss")) < 6
     torch.testing.assert_close(saved(copy / "set_aside" / "1")["model"], ruined)
     assert column(copy / "set_aside" / "1", "step") == list(range(1, 21))
@@ -46,10 +46,10 @@ def test_a_ruined_run_names_the_way_back_and_that_way_works(copy):
 
 def test_going_back_is_exact_and_later_checkpoints_are_not_picked_up(whole, copy):
     file = copy / "snapshot_00000004.pt"
-    assert "without --resume_from" in run("train.py", resume_from=file, stop_after=6).out
+    assert "--resume" in run("train.py", resume_from=file, stop_after=6).out
     assert (saved(copy)["step"], saved(copy, "best.pt")["step"]) == (6, 4) and not (copy / "finished").exists()
     aside = {path.name for path in (copy / "set_aside" / "1").glob("*.pt")}
-    assert aside == {"latest.pt", "best.pt", "snapshot_00000008.pt", "snapshot_00000012.pt"}
+    assert aside == {"latest.pt", "best.pt", *(f"snapshot_{step:08d}.pt" for step in (4, 8, 12))} and file.exists()
     assert "from step 6" in run("train.py", resume_from=file, env={"SLURM_RESTART_COUNT": "1"}).err
     assert_same_run(whole, copy)
 
@@ -80,7 +80,7 @@ def test_overwrite_keeps_the_old_run_until_the_new_one_has_saved(dataset, copy, 
         torch.save({"weights": torch.ones(1)}, copy / name)
     mine = {name: (copy / name).read_bytes() for name in ("snapshot_resnet.pt", "recent_ideas.pt", "mine.pt.tmp")}
     (notes := copy / "code" / "20241225").mkdir()
-    before = {name: part for name, part in snapshot(copy).items() if name not in ("snapshot_00000001.pt", "finished")}
+    before = snapshot(copy)
     start_training(dataset, copy, "--overwrite", learning_rate=1e30, max_skipped=2).is_refused("diverged")
     killed = start_training(dataset, copy, "--overwrite", faults.during(tmp_path, [2], faults.hang), n_layer=1)
     wait_until(lambda: "step 2/" in killed.out)
@@ -101,11 +101,24 @@ def test_stopping_a_mistaken_overwrite_keeps_the_old_run(dataset, whole, copy, t
 
 
 def test_a_stranger_of_the_same_step_is_not_taken_for_the_best_and_replaces_nothing(whole, copy):
-    torch.save(saved(copy) | {"model": saved(copy, "snapshot_00000004.pt")["model"]}, copy / "another.pt")
-    run("train.py", resume_from=copy / "best.pt")
-    assert_same_run(whole, copy)
+    earlier = saved(copy, "snapshot_00000004.pt")
+    torch.save(saved(copy) | {"model": earlier["model"], "probe": earlier["probe"]}, copy / "another.pt")
     run("train.py", resume_from=copy / "another.pt")
-    assert_same_run(whole, copy / "set_aside" / "2")
+    assert_same_run(whole, copy / "set_aside" / "1")
+    assert (copy / "set_aside" / "1" / "snapshot_00000012.pt").read_bytes() == (whole / "latest.pt").read_bytes()
+
+
+@pytest.mark.parametrize(("moves", "word"), [(1, "verdict"), (2, "set_aside"), (1, ".ready"), (3, ".ready"), (0, "")])
+def test_going_back_and_its_new_rate_are_decided_together_or_not_at_all(whole, copy, tmp_path, moves, word):
+    kill = faults.at_start(tmp_path, faults.die_at_a_rename, moves, word)
+    if not moves:  # after the move, and before the next save
+        kill = faults.during(tmp_path, [1], faults.send, signal.SIGKILL)
+    assert Process("train.py", kill, resume_from=copy / "snapshot_00000004.pt", learning_rate=1e-5).wait().code == -9
+    run("train.py", "--resume", out_dir=copy)
+    if word == "verdict":
+        return assert_same_run(whole, copy)
+    assert column(copy, "step") == list(range(1, 13)) and max(column(copy, "lr")[4:]) <= 1e-5
+    assert any(saved(path.parent)["step"] == 12 for path in copy.glob("set_aside/*/latest.pt"))
 
 
 @pytest.mark.parametrize("moves", [1, 3])

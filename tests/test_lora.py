@@ -3,12 +3,13 @@
 import pytest
 import torch
 import transformers
-from helpers import assert_same_run, column, randomised, run, saved, start_training, train
+from helpers import assert_same_run, column, randomised, run, saved, start_training, stories, train, write_jsonl
 
 from parts.assembly import all_variants, build_model, import_variants
 from parts.checkpoint import load_model, open_checkpoint
 from parts.interop.architecture import Architecture
 from parts.interop.hf_layout import stacks
+from parts.tokenizers.chat import encode_conversation
 from variants.lora import merge
 
 TUNING = {"variants": "lora", "lora_rank": 4, "block_size": 32, "dropout": 0.1}
@@ -63,10 +64,14 @@ def test_a_run_trains_only_adapters_resumes_and_exports_merged(trained, domains,
     assert column(tmp_path / "run", "val_loss")[-1] < column(tmp_path / "run", "val_loss")[0]
 
     source, tuned = saved(trained, "best.pt")["model"], saved(tmp_path / "run")
-    adapters = [tensor for name, tensor in tuned["model"].items() if name.endswith((".a", ".b"))]
-    frozen = {name.replace(".base.", "."): t for name, t in tuned["model"].items() if not name.endswith((".a", ".b"))}
+    adapters = [tensor for name, tensor in tuned["model"].items() if name.endswith((".a", ".b", ".rows"))]
+    frozen = {
+        name.replace(".base.", "."): t
+        for name, t in tuned["model"].items()
+        if not name.endswith((".a", ".b", ".rows", ".ids"))
+    }
     torch.testing.assert_close(frozen, source, rtol=0, atol=0)
-    moments = [state["exp_avg"] for state in tuned["optimizer"].values()]
+    moments = [state["exp_avg"] for state in tuned["optimizer"]["state"].values()]
     assert sum(map(torch.numel, moments)) == sum(map(torch.numel, adapters))
 
     run("export.py", ckpt=tmp_path / "run", out=tmp_path / "hf")
@@ -80,10 +85,20 @@ def test_a_run_trains_only_adapters_resumes_and_exports_merged(trained, domains,
 
 @pytest.mark.parametrize("other", [name for name in all_variants() if name != "lora"])
 def test_it_adapts_each_variant(other):
-    settings = {"vocab_size": 64, "n_source": 2, "block_size": 16, "n_layer": 2, "n_head": 2, "n_embd": 32}
+    settings = {
+        "vocab_size": 64,
+        "n_source": 2,
+        "block_size": 16,
+        "n_layer": 2,
+        "n_head": 2,
+        "n_embd": 32,
+        "tie_embeddings": other < "l",
+    }
     base, tokens = randomised(build_model(settings | {"variants": other})), torch.randint(64, (2, 16))
     assert import_variants(f"{other},lora")[-1].__name__.endswith("lora")
-    model = build_model(settings | {"variants": f"{other},lora"}, base.state_dict(), added="lora").eval()
+    model = build_model(
+        settings | {"variants": f"{other},lora", "chat_tokens": [1, 2]}, base.state_dict(), added="lora"
+    ).eval()
     torch.testing.assert_close(model.logits(tokens), base.logits(tokens))
     model.train()(tokens, tokens, torch.tensor([0, 1])).objective.backward()
     assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
@@ -94,3 +109,16 @@ def test_it_adapts_each_variant(other):
 
 def test_it_needs_a_trained_model(dataset, tmp_path):
     start_training(dataset, tmp_path, variants="lora").is_refused("--init_from")
+
+
+def test_it_learns_to_end_a_reply_with_a_token_that_the_base_never_saw(dataset, tmp_path):
+    train(dataset, trained := tmp_path / "base", block_size=64, max_iters=80, eval_interval=0)
+    records = [{"prompt": f"And {n}?", "completion": tale.split(".")[0] + "."} for n, tale in enumerate(stories(300))]
+    run("prepare.py", input=write_jsonl(tmp_path / "a.jsonl", records), out_dir=tmp_path / "data", tokenizer=dataset)
+    run("train.py", init_from=trained, dataset=tmp_path / "data", out_dir=tmp_path / "run", variants="lora", epochs=6)
+    run("export.py", ckpt=tmp_path / "run", out=tmp_path / "hf")
+    for name in ("run", "hf"):
+        model, tokenizer = load_model(str(tmp_path / name))
+        turns = [{"role": "user", "content": "And 7?"}, {"role": "assistant", "content": "A fox hid a red ball."}]
+        ids = torch.from_numpy(encode_conversation(tokenizer, turns)[0]).long()
+        assert model.logits(ids[None, :-1])[0, -1].softmax(0)[ids[-1]] > 0.8

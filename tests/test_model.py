@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from helpers import ROOT, randomised
+from torch.utils.flop_counter import FlopCounterMode
 
 from model import IGNORE, Cache, ModelConfig, Transformer, attend
 from parts.interop.architecture import Architecture
@@ -133,3 +134,24 @@ def test_losses_for_each_token_and_logits_without_targets():
     expected = F.cross_entropy(model(tokens).mT, targets, reduction="none")
     torch.testing.assert_close(model(tokens, targets, reduction="none").loss, expected)
     torch.testing.assert_close(model(tokens, targets).loss, expected.sum().detach() / 14)
+
+
+def test_a_windows_cost_is_linear_in_the_context():
+    def flops(length):
+        q = torch.zeros(1, 1, length, 8, device="meta")
+        with FlopCounterMode(display=False) as counter:
+            attend(q, q, q, 128, 0.0)
+        return counter.get_total_flops()
+
+    assert 3.9 < flops(16384) / flops(4096) < 4.1
+
+
+def test_the_probe_is_taken_in_full_float32_whatever_is_switched_on():
+    model, matmul, seen = small(), torch.backends.cuda.matmul, []
+    stored, before = model.probe(), matmul.fp32_precision
+    model.register_forward_hook(lambda *_: seen.append(matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    with torch.autocast("cpu", torch.bfloat16):
+        answer = model.probe()
+    after, matmul.fp32_precision = matmul.fp32_precision, before
+    assert torch.equal(answer, stored) and (seen, after) == (["ieee"], "tf32")

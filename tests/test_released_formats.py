@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import column, run
+from helpers import column, run, saved
 
 from parts.checkpoint import load_model
 
@@ -29,6 +29,21 @@ def test_a_stored_run_gives_its_logits_and_its_next_losses(tmp_path, name):
     out_dir = shutil.copytree(stored, tmp_path / stored.name)
     run("train.py", "--resume", out_dir=stored.name, device="cpu", cwd=tmp_path)
     assert column(out_dir, "step") == list(range(1, 16))
+    settings = saved(out_dir)["settings"]
+    rows = 15 * settings["batch_size"] * settings["gradient_accumulation_steps"]
+    assert column(out_dir, "tokens")[-1] == rows * settings["block_size"]
     assert column(out_dir, "loss")[-5:] == pytest.approx(expected["later_losses"], rel=1e-4)
     if "val_loss" in expected:
         assert column(out_dir, "val_loss") == pytest.approx([expected["val_loss"]], rel=1e-4)
+
+
+def test_the_command_that_began_a_stored_run_still_continues_it_with_its_own_warmup(tmp_path):
+    shutil.copytree(HERE / "format2_runs", tmp_path, dirs_exist_ok=True)
+    command = {"dataset": "tales", "log_interval": 1, "eval_interval": 0, "eval_iters": 2, "batch_size": 4}
+    command |= {"max_iters": 15, "block_size": 16, "dtype": "float32", "device": "cpu", "cwd": tmp_path}
+    run("train.py", **command, out_dir="shortened", init_from="base")
+    run("train.py", **command, out_dir="budget", budget_minutes=1, n_layer=1, n_head=2, n_embd=16, mlp_hidden=16)
+    for name in ("shortened", "budget"):
+        expected = CASES[f"format2_runs/{name}"]["later_losses"]
+        assert column(tmp_path / name, "loss")[-5:] == pytest.approx(expected, rel=1e-4)
+    assert load_model(str(tmp_path / "shortened"))[0].config.max_context == 32

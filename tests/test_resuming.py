@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 
+import faults
 import pytest
 import torch
 from helpers import Process, assert_close_runs, assert_same_run, column, run, saved, snapshot, start_training, train
@@ -51,6 +52,31 @@ def test_changed_settings_need_resume_and_are_listed(dataset, half_done):
     run("train.py", "--resume", out_dir=half_done, max_iters=20)
     settings = saved(half_done)["settings"]
     assert (settings["beta2"], settings["n_embd"], settings["lr_decay_iters"]) == (0.5, 32, 20)
+
+
+def test_an_extended_run_never_trains_at_a_rate_of_zero(dataset, tmp_path):
+    train(dataset, tmp_path, min_lr=0, lr_decay_iters=12, schedule="wsd")
+    Process("train.py", "--resume", out_dir=tmp_path, max_iters=16, lr_decay_iters=12).is_refused("rate of 0")
+    run("train.py", "--resume", out_dir=tmp_path, max_iters=16)
+    assert len(column(tmp_path, "lr")) == 16 and min(column(tmp_path, "lr")) > 0
+
+
+def test_a_lower_rate_lowers_every_rate(dataset, tmp_path):
+    train(dataset, tmp_path, optimizer="muon", muon_lr=0.02, min_lr=0.005, schedule="wsd", stop_after=3)
+    before = saved(tmp_path)["optimizer"]["param_groups"]
+    run("train.py", "--resume", out_dir=tmp_path, learning_rate=0.001, beta2=0.5, stop_after=4)
+    after = saved(tmp_path)["optimizer"]["param_groups"]
+    assert [group["lr"] for group in after] == pytest.approx([group["lr"] / 10 for group in before])
+    assert after[0]["muon"] and after[-1]["betas"] == (0.9, 0.5)
+    assert saved(tmp_path)["settings"]["min_lr"] == pytest.approx(0.0005)
+
+
+def test_a_kill_between_a_saves_names_is_made_good(dataset, tmp_path):
+    kill = faults.at_start(tmp_path, faults.die_at_a_rename, 1, "snapshot")
+    assert start_training(dataset, tmp_path / "run", kill, snapshot_interval=12).wait().code == -9
+    train(dataset, tmp_path / "run", snapshot_interval=12)
+    assert saved(tmp_path / "run")["step"] == saved(tmp_path / "run", "snapshot_00000012.pt")["step"] == 12
+    assert (tmp_path / "run" / "finished").exists()
 
 
 def test_shape_tokenizer_and_data_cannot_change(half_done, char_dataset, domains):

@@ -3,25 +3,29 @@
 import contextlib
 import copy
 import json
+import sys
+from dataclasses import replace
 
 import faults
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import column, randomised, saved, train
+from helpers import column, metrics, randomised, saved, train
 from torch.amp import GradScaler
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
-from model import IGNORE
+from configurator import configure
+from model import IGNORE, attend
 from parts import devices
 from parts.assembly import build_model
+from parts.devices import peak_flops
 from parts.errors import UserError
-from parts.gpus import peak_flops
 from parts.training import memory
-from parts.training.averaging import average_weights
-from parts.training.chunks import ScoreInChunks
-from parts.training.compiling import pad_vocabulary
-from parts.training.cpu_kernels import FasterOnCpu
+from parts.training.cpu_kernels import FasterOnCpu, speed_up_attention
+from parts.training.optimizers import average_weights
+from parts.training.placement import pad_vocabulary
+from parts.training.scoring import ScoreInChunks
 from train import Settings
 
 
@@ -34,6 +38,15 @@ def batch():
     tokens, targets = torch.randint(99, (2, 3, 40))
     targets[0], targets[1, ::3] = IGNORE, IGNORE
     return tokens, targets
+
+
+def in_chunks(model, rows, scaler=None):
+    chunked = copy.copy(model)  # with the same weights
+    chunked.score = ScoreInChunks(model, scaler)
+    chunked.score.chunk_rows = lambda hidden: rows
+    for layer in model.extra_losses.values():
+        layer.owner = (chunked,)
+    return chunked
 
 
 def gradients(model, objective):
@@ -56,8 +69,9 @@ def test_a_skipped_step_changes_neither_weights_nor_optimizer(dataset, tmp_path,
     fault = faults.during(tmp_path, [2], faults.scale, float("nan"))
     train(dataset, tmp_path / "run", fault, optimizer=optimizer, max_iters=4, snapshot_interval=1)
     before, skipped, after = (saved(tmp_path / "run", f"snapshot_{step:08d}.pt") for step in (2, 3, 4))
-    for part in ("model", "optimizer"):
-        torch.testing.assert_close(before[part], skipped[part], rtol=0, atol=0)
+    torch.testing.assert_close(
+        *((each["model"], each["optimizer"]["state"]) for each in (before, skipped)), rtol=0, atol=0
+    )
     assert not torch.equal(skipped["model"]["blocks.0.mlp.out.weight"], after["model"]["blocks.0.mlp.out.weight"])
 
 
@@ -73,9 +87,10 @@ def test_fp16s_scale_has_a_floor(dataset, tmp_path):
 def test_chunks_give_what_one_call_gives_and_never_hold_all_the_logits(settings):
     model, (tokens, targets), rows = small(**settings), batch(), []
     model.head.register_forward_hook(lambda _, __, logits: rows.append(logits.shape[:-1].numel()))
-    chunked = model(tokens, targets, score=ScoreInChunks(model, rows=32))
-    assert max(rows) == 32
     plain = model(tokens, targets)
+    rows.clear()
+    chunked = in_chunks(model, 32)(tokens, targets)
+    assert max(rows) == 32
     torch.testing.assert_close(chunked, plain)
     torch.testing.assert_close(gradients(model, 3 * chunked.objective), gradients(model, 3 * plain.objective))
 
@@ -84,9 +99,9 @@ def test_chunks_keep_an_edited_head():
     model, (tokens, targets), scale = small(), batch(), torch.nn.Parameter(torch.tensor(1.5))
     model.register_parameter("scale", scale)
     model.to_logits = lambda hidden: model.head(hidden).mul_(0.5).tanh() * scale + hidden @ model.head.weight.T
-    score = ScoreInChunks(model, rows=32)
-    torch.testing.assert_close(*(gradients(model, model(tokens, targets, score=s).objective) for s in (score, None)))
-    assert score.agrees
+    chunked = in_chunks(model, 32)
+    torch.testing.assert_close(*(gradients(model, net(tokens, targets).objective) for net in (chunked, model)))
+    assert chunked.score.agrees
 
 
 def test_chunks_step_aside_for_a_score_that_is_no_mean_over_tokens(capsys):
@@ -98,7 +113,7 @@ def test_chunks_step_aside_for_a_score_that_is_no_mean_over_tokens(capsys):
         return output._replace(objective=output.objective + hidden.flatten(0, 1).std(0, correction=0).mean())
 
     model.score = with_spread
-    torch.testing.assert_close(model(tokens, targets, score=ScoreInChunks(model, rows=32)), model(tokens, targets))
+    torch.testing.assert_close(in_chunks(model, 32)(tokens, targets), model(tokens, targets))
     assert "not a mean over tokens" in capsys.readouterr().err
 
 
@@ -109,7 +124,7 @@ def test_in_fp16_a_chunks_gradient_is_a_scaled_mean_and_not_a_sum():
     hidden, targets = torch.full((1, 4096, 32), 50.0, requires_grad=True), torch.zeros(1, 4096, dtype=torch.long)
     expected = torch.autograd.grad(model.score(hidden, targets).objective, (hidden, model.head.weight))
     with devices.autocast(hidden.device, torch.float16):
-        objective = ScoreInChunks(model, 2048, scaler)(hidden, targets).objective
+        objective = in_chunks(model, 2048, scaler).score(hidden, targets).objective
     assert 4096 * expected[1].abs().max() > 65504
     for found, wanted in zip(
         torch.autograd.grad(scaler.scale(objective), (hidden, model.head.weight)), expected, strict=True
@@ -135,18 +150,31 @@ def test_a_padded_vocabulary_changes_no_result():
     torch.testing.assert_close((output, found), (plain := model(tokens, targets), gradients(model, plain.objective)))
 
 
-def test_passes_are_merged_where_they_fit_and_the_update_is_the_same():
-    recipe = vars(Settings(vocab_size=32000, n_layer=8, n_head=8, n_embd=512, block_size=256, batch_size=32))
+def test_passes_are_merged_or_divided_to_fit_the_card():
+    recipe = Settings(vocab_size=32000, n_layer=8, n_head=8, n_embd=512, block_size=256, batch_size=32)
     assert memory.rows_per_pass(recipe, 64, torch.bfloat16, 79e9) == 64
     assert memory.rows_per_pass(recipe, 64, torch.float16, 14e9) == 32
-    assert memory.rows_per_pass(recipe, 160, torch.bfloat16, 79e9) == 32  # 64, 96 and 128 do not divide it
-    assert memory.rows_per_pass(recipe | {"dropout": 0.1}, 64, torch.bfloat16, 79e9) == 32
+    assert memory.rows_per_pass(recipe, 64, torch.float16, 7e9) == 16
+    assert memory.rows_per_pass(replace(recipe, dropout=0.1), 64, torch.bfloat16, 79e9) == 32
+
+
+@pytest.mark.parametrize("preset", ["15M", "42M", "110M"])
+def test_the_presets_fit_a_card_of_8_gb_without_bf16(preset, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", f"config/{preset}.py", "--vocab_size=32000"])
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation)
+    cfg, dtype = configure(Settings), devices.choose_dtype("auto", torch.device("cuda"))
+    state, rows = (
+        memory.state_bytes(memory.count_parameters(cfg), cfg, 1),
+        cfg.batch_size * cfg.gradient_accumulation_steps,
+    )
+    size = memory.rows_per_pass(cfg, rows, dtype, 7e9 - state)
+    assert dtype == torch.float16 and rows % size == 0 and state + 2 * memory.activation_bytes(cfg, size, dtype) < 7e9
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_estimate_of_activations_is_near_what_autograd_keeps(dtype):
-    settings = vars(Settings(vocab_size=512, n_layer=4, n_head=2, n_embd=128, block_size=32))
-    model, tokens, kept = build_model(settings), torch.randint(512, (32, 32)), {}
+    settings = Settings(vocab_size=512, n_layer=4, n_head=2, n_embd=128, block_size=32)
+    model, tokens, kept = build_model(vars(settings)), torch.randint(512, (32, 32)), {}
 
     def note_size(tensor):
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -159,8 +187,8 @@ def test_the_estimate_of_activations_is_near_what_autograd_keeps(dtype):
 
 @pytest.mark.parametrize("schedule", ["wsd", "averaged"])
 def test_the_estimate_of_state_is_what_the_weights_and_adamw_hold(schedule):
-    settings = vars(Settings(vocab_size=99, n_layer=1, n_embd=32, block_size=40, schedule=schedule))
-    model = build_model(settings)
+    settings = Settings(vocab_size=99, n_layer=1, n_embd=32, block_size=40, schedule=schedule)
+    model = build_model(vars(settings))
     optimizer = torch.optim.AdamW(model.parameters())
     model(*batch()).objective.backward()
     optimizer.step()
@@ -171,22 +199,24 @@ def test_the_estimate_of_state_is_what_the_weights_and_adamw_hold(schedule):
     assert estimate == sum(tensor.nbytes for tensor in held if tensor.dim())
 
 
-def test_mfu_is_the_counted_flops_over_the_devices_peak(dataset, tmp_path, monkeypatch):
-    from torch.utils.flop_counter import FlopCounterMode
-
-    model, tokens = small(n_layer=2), torch.randint(99, (1, 40))
+@pytest.mark.parametrize("settings", [{}, {"variants": "hrm,moe,mtp"}, {"window": 5, "n_kv_head": 1}], ids=str)
+def test_flops_are_torchs_count_of_the_model_as_it_is_with_its_attention(dataset, tmp_path, settings):
+    train(dataset, tmp_path, max_iters=2, activation_checkpointing=True, dtype="bfloat16", **settings)
+    model = build_model(saved(tmp_path)["settings"] | {"activation_checkpointing": False})
+    tokens = torch.randint(99, (1, 16))
     with FlopCounterMode(display=False) as counter, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        F.cross_entropy(model.logits(tokens)[0], tokens[0]).backward()
-    assert 40 * devices.flops_per_token(model) == counter.get_total_flops()
+        model(tokens, tokens).objective.backward()
+    assert column(tmp_path, "flops") == [rows * counter.get_total_flops() for rows in (6, 12)]
 
+
+def test_mfu_is_the_counted_flops_over_the_devices_peak(dataset, tmp_path, monkeypatch):
     for name, peak in (("NVIDIA H100 80GB HBM3", 989e12), ("NVIDIA A100-SXM4-40GB", 312e12), ("RTX A1000", 0)):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device, name=name: name)
         assert peak_flops(torch.device("cuda")) == peak
-    known_peak = "full_log.FullLog.peak_tokens_per_s = property(lambda self: 1e6, lambda self, value: None)"
-    (tmp_path / "peak.py").write_text(f"from parts.training import full_log\n{known_peak}")
-    train(dataset, tmp_path / "run", tmp_path / "peak.py", max_iters=2, sample_tokens=1)
-    speeds = column(tmp_path / "run", "tokens_per_s")
-    assert column(tmp_path / "run", "mfu") == pytest.approx([speed / 1e6 for speed in speeds])
+    (tmp_path / "peak.py").write_text("from parts import devices\ndevices.peak_flops = lambda device: 1e9")
+    train(dataset, tmp_path / "run", tmp_path / "peak.py", max_iters=1, dtype="bfloat16")
+    (line,) = metrics(tmp_path / "run")
+    assert line["mfu"] == pytest.approx(line["tokens_per_s"] * line["flops"] / line["tokens"] / 1e9)
 
 
 def test_a_card_without_kernels_and_an_unseen_card_get_a_message(tmp_path, monkeypatch, capsys):
@@ -219,3 +249,21 @@ def test_the_cpus_kernels_give_torchs_results(spread, options):
         results.append((loss, guesses, torch.autograd.grad(loss.square().mean() / spread**2, logits)))
         assert ("CrossEntropy" in loss.grad_fn.name()) == (isinstance(mode, FasterOnCpu) and not options)
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(("window", "past"), [(0, 0), (100, 0), (0, 37)])
+def test_the_cpus_attention_gives_torchs_results_and_leaves_an_edited_call_to_torch(monkeypatch, window, past):
+    q, k, v = (torch.randn(1, heads, 300, 8).bfloat16().requires_grad_() for heads in (4, 2, 2))
+    plain, upstream = attend(q[:, :, past:], k, v, window, 0.0), torch.randn(1, 4, 300 - past, 8).bfloat16()
+    torchs = F.scaled_dot_product_attention
+    monkeypatch.setattr(F, "scaled_dot_product_attention", torchs)  # to have it put back
+    speed_up_attention(q.device, q.dtype)
+    fast = attend(q[:, :, past:], k, v, window, 0.0)
+    assert not torch.equal(fast, plain)
+    torch.testing.assert_close(
+        *([y, *torch.autograd.grad(y, (q, k, v), upstream)] for y in (fast, plain)), atol=0.08, rtol=0
+    )
+    edited = [
+        call(q, q, q, None, 0.0, True, scale=2.0, enable_gqa=True) for call in (F.scaled_dot_product_attention, torchs)
+    ]
+    assert torch.equal(*edited)

@@ -17,7 +17,7 @@ from helpers import Process, assert_same_run, column, metrics, run, saved, start
 
 from parts.data import streams
 from parts.data.datasets import open_dataset
-from parts.processes import World
+from parts.distributed import World
 from parts.text import hub
 from train import Settings
 

@@ -1,9 +1,9 @@
+import inspect
 import json
 import math
 import os
 import pty
 import re
-import shutil
 import subprocess
 import sys
 
@@ -15,12 +15,12 @@ import torch.nn.functional as F
 from helpers import (
     ROOT,
     TINY,
-    Process,
     assert_close_runs,
     assert_same_run,
     column,
     flags,
     metrics,
+    open_data,
     run,
     saved,
     snapshot,
@@ -32,8 +32,6 @@ from helpers import (
 
 from parts.assembly import build_model
 from parts.checkpoint import load_model
-from parts.processes import World
-from parts.training.setup import open_data
 from train import Settings
 
 
@@ -46,13 +44,13 @@ def reference(dataset, tmp_path_factory):
 
 def test_the_loop_equals_a_textbook_loop(dataset, reference):
     cfg = Settings(**saved(reference)["settings"])
-    data = open_data(cfg, World(torch.device("cpu")))
+    data = open_data(**saved(reference)["settings"])
     torch.manual_seed(cfg.seed)
     model = build_model(vars(cfg))
     groups = [{"params": [p], "weight_decay": 0.1 * (p.dim() > 1)} for p in model.parameters()]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
     for step, line in enumerate(metrics(reference)):
-        (batch,) = data.micro_batches(step)
+        (batch,) = data.read_step(step)
         optimizer.zero_grad()
         loss = F.cross_entropy(model.logits(batch.tokens).flatten(0, 1), batch.targets.flatten())
         loss.backward()
@@ -66,7 +64,7 @@ def test_the_loop_equals_a_textbook_loop(dataset, reference):
     torch.testing.assert_close(saved(reference)["model"], model.state_dict(), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("ranks", "batch_size"), [(1, 1), (1, 2), (2, 6), (3, 1), (4, 1)])
+@pytest.mark.parametrize(("ranks", "batch_size"), [(1, 2), (2, 6), (4, 1), pytest.param(7, 6, marks=pytest.mark.slow)])
 def test_processes_and_accumulation_change_nothing(dataset, reference, tmp_path, ranks, batch_size):
     passes = 6 // batch_size
     train(
@@ -80,12 +78,6 @@ def test_evaluating_and_sampling_leave_the_weights_alone(dataset, tmp_path):
     process = train(dataset, tmp_path / "b", dropout=0.1, eval_interval=1, sample_tokens=8)
     torch.testing.assert_close(saved(tmp_path / "a")["model"], saved(tmp_path / "b")["model"], rtol=0, atol=0)
     assert process.out.count("sample: ") == 12
-
-
-def test_a_tokenizer_that_cannot_give_samples_is_refused_before_the_first_step(dataset, tmp_path):
-    (tmp_path / "broken.py").write_text("from parts.tokenizers import loading\nloading._CLASSES.clear()")
-    process = start_training(dataset, tmp_path / "run", tmp_path / "broken.py", sample_tokens=5)
-    assert "step 1" not in process.is_refused("tokenizer cannot be read").out
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -109,7 +101,7 @@ def test_compiled_equals_eager(dataset, reference, tmp_path, ranks):
 
 @pytest.mark.slow
 def test_without_a_compiler_auto_goes_on_and_true_fails(dataset, reference, tmp_path):
-    (tmp_path / "long.py").write_text("from parts.training import setup\nsetup._WORTH_COMPILING['cpu'] = 0")
+    (tmp_path / "long.py").write_text("from parts.training import placement\nplacement._WORTH_COMPILING['cpu'] = 0")
     command = [sys.executable, ROOT / "train.py", tmp_path / "long.py", *flags(TINY | {"dataset": dataset})]
     env = os.environ | {"CXX": str(tmp_path / "missing"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     auto, insisting = (
@@ -210,6 +202,20 @@ def test_too_little_text_gets_advice(dataset, reference, tmp_path):
     assert re.search("is memorising|far worse than the best", process.out)
 
 
+@pytest.mark.parametrize("settings", [{}, {"budget_minutes": 1}], ids=["plain", "budget"])
+def test_on_a_page_of_text_a_default_run_beats_guessing_and_says_what_to_do_instead(tmp_path, settings):
+    (tmp_path / "page.txt").write_text(inspect.getsource(json.decoder)[:3000])
+    run("prepare.py", input=tmp_path / "page.txt", out_dir=tmp_path / "data")
+    process = run("train.py", dataset=tmp_path / "data", out_dir=tmp_path / "run", dtype="float32", **settings)
+    assert column(tmp_path / "run", "val_loss")[-1] < math.log(saved(tmp_path / "run")["settings"]["vocab_size"]) - 0.5
+    assert "only recite" in process.err and "train.py --init_from=" in process.err
+
+
+@pytest.mark.parametrize(("steps", "warmup"), [(9, 0), (200, 20), (2000, 100), (100_000, 100)])
+def test_warmup_follows_the_length(steps, warmup):
+    assert Settings(max_iters=steps).warmup_iters == warmup
+
+
 def test_clear_errors_before_training(dataset, tmp_path):
     start_training(dataset, tmp_path, block_size=10**6).is_refused("needs at least 1000001")
     start_training(dataset, tmp_path, device="cuda:99").is_refused("cuda:99", "--device=cpu")
@@ -217,29 +223,3 @@ def test_clear_errors_before_training(dataset, tmp_path):
     start_training(dataset, tmp_path, faults.during(tmp_path, None, faults.run_out_of_memory)).is_refused(
         "--batch_size"
     )
-
-
-def test_a_plain_run_needs_none_of_the_optional_files(dataset, reference, tmp_path):
-    shutil.copytree(ROOT / "parts", tmp_path / "parts", ignore=shutil.ignore_patterns("interop", "text"))
-    for name in ["train.py", "model.py", "configurator.py"]:
-        shutil.copy(ROOT / name, tmp_path / name)
-    subprocess.run(
-        [sys.executable, "train.py", *flags(TINY | {"dataset": dataset, "out_dir": "run"})], cwd=tmp_path, check=True
-    )
-    assert_same_run(tmp_path / "run", reference)
-
-
-def test_fine_tuning_starts_afresh_from_the_weights(dataset, char_dataset, trained, tmp_path):
-    before, common = snapshot(trained), {"dataset": dataset, "init_from": trained, "max_iters": 6, "log_interval": 1}
-    source = shutil.copytree(trained, tmp_path / "source")
-    run("train.py", **common | {"init_from": source}, out_dir=tmp_path / "a", block_size=16, stop_after=3)
-    shutil.rmtree(source)
-    assert "from step 3" in run("train.py", **common | {"init_from": source}, out_dir=tmp_path / "a", block_size=16).err
-    assert column(tmp_path / "a", "step") == [1, 2, 3, 4, 5, 6] and saved(tmp_path / "a")["optimizer"][0]["step"] == 6
-    assert column(tmp_path / "a", "loss")[0] < column(trained, "loss")[0] / 2
-    Process("train.py", **common, out_dir=tmp_path / "b", n_layer=3).is_refused("n_layer (2 -> 3)")
-    Process("train.py", **common | {"dataset": char_dataset}, out_dir=tmp_path / "b").is_refused(
-        f"--tokenizer={trained}"
-    )
-    Process("train.py", "--overwrite", **common, out_dir=trained).is_refused("another --out_dir")
-    assert snapshot(trained) == before

@@ -4,16 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import Process, assert_close_runs, column, randomised, run, saved, start_training, train
+from helpers import Process, assert_close_runs, column, randomised, saved, start_training, train
 from torch.utils.flop_counter import FlopCounterMode
 
 from model import MLP, Cache, Context
 from parts.assembly import build_model
-from parts.checkpoint import load_model
-from parts.generation import Generator
 from parts.interop.architecture import Architecture
 from parts.interop.hf_layout import flip_gpt2_matrices, to_hf
-from parts.sampling import Sampling
 
 TOKENS = torch.arange(140).view(2, 70) * 7 % 64
 STATES = torch.randn(2, 70, 32, generator=torch.Generator().manual_seed(0))
@@ -99,21 +96,6 @@ def test_mtp_and_jepa_add_their_weighted_terms():
     extra = 0.15 * (output.terms["mtp_1"] + output.terms["mtp_2"]) + 0.1 * output.terms["jepa"]
     torch.testing.assert_close(output.objective, output.loss + extra)
     assert model(tokens * 0, targets).terms["jepa_variance"] < 1e-6 < 0.3 < output.terms["jepa_variance"]
-
-
-def test_speculation_gives_the_same_text_in_fewer_passes(dataset, tmp_path):
-    small("mtp")
-    train(dataset, tmp_path, variants="mtp", max_iters=120, eval_interval=0, block_size=32)
-    model, tokenizer = load_model(str(tmp_path))
-    passes = []
-    model.norm.register_forward_hook(lambda *_: passes.append(1))
-    for sampling, rows in ((Sampling(0), 1), (Sampling(1.0, frequency_penalty=0.1), 1), (Sampling(0.5), 2)):
-        plain, drafting = (Generator(model, tokenizer, sampling, rows=rows, speculative=on) for on in (False, True))
-        expected = list(plain.stream(100, stop_at_end=False))
-        passes.clear()
-        assert list(drafting.stream(100, stop_at_end=False)) == expected
-        assert len(passes) == 100 - drafting.accepted and (drafting.accepted > 15 or rows > 1)
-    assert "of drafted tokens accepted" in run("sample.py", ckpt=tmp_path).err
 
 
 def test_hrm_starts_as_the_identity():
@@ -214,14 +196,6 @@ def test_a_recurrent_state_does_not_grow_with_the_text(settings):
         )
         assert {name for _, name in cache.buffers} == {"k", "v", "tokens"}
     assert sizes[0] == sizes[1] > 0
-
-
-def test_drafts_are_taken_back_from_a_recurrent_state(dataset, tmp_path):
-    small("ssm", n_layer=2), small("mtp")
-    train(dataset, tmp_path, variants="mtp,ssm", max_iters=80, eval_interval=0, block_size=32)
-    plain, drafting = (Generator(*load_model(str(tmp_path)), Sampling(0.5), speculative=on) for on in (False, True))
-    assert list(drafting.stream(60, False)) == list(plain.stream(60, False))
-    assert 0 < drafting.accepted < drafting.drafted
 
 
 def test_the_hybrid_preset_gives_its_size_and_trains_sharded_when_tiny(domains, tmp_path):

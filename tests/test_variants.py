@@ -72,16 +72,8 @@ def test_no_token_sees_the_future_or_another_row(case):
 @torch.no_grad()
 def test_cached_decoding_equals_uncached(case):
     model, tokens, cache = randomised(small(case)), batch(80)[0], Cache(80)
-    pieces = []
-    for piece in tokens.split([3, 1, 1, 66, 1, 8], dim=1):
-        model.logits((piece + 1) % 64, cache)  # a wrong draft, taken back
-        cache.length -= piece.size(1)
-        pieces.append(model.logits(piece, cache))
-    expected = model.logits(tokens)
-    torch.testing.assert_close(torch.cat(pieces, dim=1), expected, atol=1e-4, rtol=0)
-    for length in (77, 40):  # part of the last pass taken back, and then several passes
-        cache.length = length
-        torch.testing.assert_close(model.logits(tokens[:, length:], cache), expected[:, length:], atol=1e-4, rtol=0)
+    pieces = [model.logits(piece, cache) for piece in tokens.split([3, 1, 1, 66, 1, 8], dim=1)]
+    torch.testing.assert_close(torch.cat(pieces, dim=1), model.logits(tokens), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("bf16", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -2,11 +2,12 @@
 
 import faults
 import pytest
-from helpers import column, start_training, train
+from helpers import ROOT, column, start_training, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 
-def test_trackers_continue_the_same_run(dataset, tmp_path):
+def test_trackers_continue_the_same_run_and_wandb_gets_no_path(domains, tmp_path):
+    dataset = {str(domains): 1}
     out_dir, settings = tmp_path / "run", {"tensorboard_log": True, "wandb_log": True}
     failing = faults.during(tmp_path, [6], faults.run_out_of_memory)
     assert start_training(dataset, out_dir, failing, **settings).wait().code == 1
@@ -18,6 +19,7 @@ def test_trackers_continue_the_same_run(dataset, tmp_path):
     assert (
         len(files) == 2 and files[0].name == files[1].name and all(b"val_loss" in file.read_bytes() for file in files)
     )
+    assert not any(str(folder).encode() in file.read_bytes() for file in files for folder in (tmp_path.parent, ROOT))
 
 
 def test_a_broken_tracker_does_not_stop_training(dataset, tmp_path):
@@ -41,3 +43,10 @@ def test_weights_and_biases_hears_that_a_diverged_run_failed(dataset, tmp_path):
         record, data = Record.FromString(data[7 : 7 + length]), data[7 + length :]
         exit_codes += [record.exit.exit_code] if record.HasField("exit") else []
     assert exit_codes == [1]
+
+
+def test_a_replacement_that_fails_leaves_the_old_runs_curves(dataset, tmp_path):
+    train(dataset, tmp_path, tensorboard_log=True, max_iters=3)
+    start_training(dataset, tmp_path, "--overwrite", tensorboard_log=True, learning_rate=1e30, max_skipped=2).wait()
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
+    assert [event.value for event in events] == pytest.approx(column(tmp_path, "loss"))

@@ -34,13 +34,12 @@ class Positions(nn.Module):
 
     def __init__(self, config: Settings) -> None:
         super().__init__()
-        self.config, table = config, torch.empty(config.block_size, config.n_embd)
+        self.config, table = config, torch.empty(config.max_context, config.n_embd)
         if config.positions == "learned":
             self.table = nn.Parameter(table)
         else:
             self.register_buffer("table", table)
         self.reset_parameters()
-        self.register_load_state_dict_pre_hook(_shorten_stored_table)
 
     def reset_parameters(self) -> None:
         length, width = self.table.shape
@@ -52,12 +51,6 @@ class Positions(nn.Module):
 
     def forward(self, x: Tensor, ctx: Context) -> Tensor:
         return x + self.table[ctx.positions]
-
-
-def _shorten_stored_table(module: Positions, weights: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """Fine-tuning may shorten the context."""
-    if prefix + "table" in weights:
-        weights[prefix + "table"] = weights[prefix + "table"][: len(module.table)]
 
 
 class GeluMLP(nn.Module):

@@ -2,11 +2,12 @@
 
     y = W x + lora_alpha / lora_rank * B A x
 
-Only A and B are trained, and B starts at zero. All else is frozen, and holds no gradient or optimizer state.
+B starts at zero. The rows of the chat template's special tokens are trained too, in the embedding and the head: a base
+that never saw a token cannot be led to it through its blocks. All else is frozen, and holds no optimizer state.
 Switch it on with --init_from. export.py adds B A to W, so an export is an ordinary model.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,7 @@ ADDED_TO_TRAINED_MODEL = True
 class Settings(ModelConfig):
     lora_rank: Shape[Count] = 8  # lora: the inner width of B A
     lora_alpha: Shape[Amount] = 16.0  # lora: B A is scaled by this over lora_rank
+    chat_tokens: Shape[list[int]] = field(default_factory=list)  # lora: ids whose rows train; the template's by default
     # Without an optimizer's state, activations are most of the memory.
     activation_checkpointing: Free[bool] = True  # recompute each block in the backward pass; with lora, the default
 
@@ -61,8 +63,37 @@ class LoRA(nn.Module):
         return self.base
 
 
+class TokenRows(nn.Module):
+    """What is added to a few rows of the embedding and of the head. If those are tied, so are these."""
+
+    ids: Tensor
+
+    def __init__(self, model: Transformer, config: Settings) -> None:
+        super().__init__()
+        self.register_buffer("ids", torch.tensor(config.chat_tokens))
+        self.rows = nn.Parameter(torch.zeros(2 - config.tie_embeddings, len(self.ids), config.n_embd))
+        self.hooks = [model.embedding.register_forward_hook(self.embed), model.head.register_forward_hook(self.predict)]
+
+    def embed(self, embedding: nn.Module, inputs: tuple[Tensor], x: Tensor) -> Tensor:
+        return x + (inputs[0][..., None] == self.ids).to(x.dtype) @ self.rows[0]
+
+    def predict(self, head: nn.Module, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
+        return logits.index_add(-1, self.ids, F.linear(inputs[0], self.rows[-1]).to(logits.dtype))
+
+    @torch.no_grad()
+    def merge_into(self, model: Transformer) -> None:
+        for weight, rows in zip((model.embedding.weight, model.head.weight), self.rows, strict=False):
+            weight[self.ids] += rows
+        for hook in self.hooks:
+            hook.remove()
+
+
 def apply(model: Transformer, config: Settings) -> None:
     model.requires_grad_(False)
+    if config.chat_tokens and type(model.head) is nn.Linear:
+        model.token_rows = TokenRows(model, config)
+    elif config.chat_tokens:  # another variant's head, whose rows may mean anything
+        model.head.requires_grad_(True)
     for owner in list(model.blocks.modules()):
         for name, layer in list(owner.named_children()):
             if not isinstance(layer, nn.Linear):
@@ -77,6 +108,9 @@ def apply(model: Transformer, config: Settings) -> None:
 
 def merge(model: Transformer) -> None:
     """Undo `apply`, and keep what was learnt."""
+    if isinstance(rows := getattr(model, "token_rows", None), TokenRows):
+        rows.merge_into(model)
+        del model.token_rows
     for owner in list(model.modules()):
         for name, layer in list(owner.named_children()):
             if isinstance(layer, LoRA):

@@ -52,10 +52,9 @@ class MultiToken(nn.Module):
         (model,) = self.owner
         if not torch.is_grad_enabled() or ctx.targets is None:  # evaluation reports the next token alone
             return
-        score = model.score if ctx.score is None else ctx.score  # torch 2.11 cannot compile `or` on a method
         for k, head in enumerate(self.heads, 1):
             state = head(state[:, :-1], model.embedding(ctx.tokens[:, k:]))
-            ctx.report(f"mtp_{k}", score(state, ctx.targets[:, k:]).objective, self.weight_per_head)
+            ctx.report(f"mtp_{k}", model.score(state, ctx.targets[:, k:]).objective, self.weight_per_head)
 
 
 def apply(model: Transformer, config: Settings) -> None:

@@ -1,11 +1,9 @@
 """Batches. Those of step N are a pure function of the seed, N and the data, so there is no loader state to save."""
 
 import hashlib
-import itertools
 import math
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,13 +11,14 @@ import numpy as np
 import torch
 
 from model import IGNORE
-from parts.data.shards import Source, unscored
+from parts.data.mixture import Mixture
+from parts.data.shards import Source, Tokens, unscored
+from parts.distributed import World
 from parts.errors import UserError
-from parts.processes import World
 from parts.tokenizers.base import Tokenizer
 
 if TYPE_CHECKING:
-    from parts.protocols import DataSettings
+    from train import Settings
 
 _BLOCK = 4096  # places of an epoch's order worked out at once
 _STEPS_AHEAD = 4
@@ -64,36 +63,80 @@ def _shuffled(size: int, key: str, block: int) -> np.ndarray:
     return values.astype(np.int64)
 
 
+def count_windows(tokens: Tokens, cfg: "Settings") -> int:
+    """The rows in one epoch over a training split."""
+    targets = tokens.in_windows(cfg.block_size, packed=True).targets
+    return max(0, (targets - cfg.block_size) // (cfg.stride or cfg.block_size) + 1)
+
+
 class Data:
     """The sources of a run, and the batches that one process takes from them."""
 
-    def __init__(self, tokenizer: Tokenizer, sources: list[Source], cfg: "DataSettings", world: World) -> None:
+    def __init__(self, tokenizer: Tokenizer, sources: list[Source], cfg: "Settings", world: World) -> None:
         self.tokenizer, self.sources, self.cfg, self.world = tokenizer, sources, cfg, world
         self.rows_per_step = cfg.batch_size * cfg.gradient_accumulation_steps
         self.tokens_per_step = self.rows_per_step * cfg.block_size
-        self.rows_per_pass = cfg.batch_size  # more on a GPU with room to spare
-        self.equal_passes = False  # in all processes, as a sharded model needs
-        self.stride = cfg.stride or cfg.block_size
+        self.rows_per_pass = cfg.batch_size  # on a GPU, as many as fit
         self.train = [source.train.in_windows(cfg.block_size, packed=True) for source in sources]
         self.val = [source.val.in_windows(cfg.block_size, packed=False) for source in sources]
         self.holds_conversations = any(tokens.holds_conversations for tokens in self.train)
-        self.windows = [max(0, (tokens.targets - cfg.block_size) // self.stride + 1) for tokens in self.train]
-        self.total_steps = math.ceil(cfg.epochs * sum(self.windows) / self.rows_per_step) or cfg.max_iters
-        self.mixture, self.shares = None, [1.0]  # each source's share of the whole run
-        if len(sources) > 1 or cfg.curriculum or isinstance(cfg.dataset, dict):
-            from parts.data.mixture import Mixture, read_stages
+        self.windows = [count_windows(source.train, cfg) for source in sources]
+        self.mixture = Mixture(cfg.dataset, cfg.curriculum, sources, self.windows)
+        self._refuse_unusable()
+        self.error: Exception | None = None  # why the next step cannot be read, known while the run can still save
+        self.seconds_waited = 0.0  # for steps that had not been read in time
+        self._reader = ThreadPoolExecutor(1, initializer=world.select_device)
+        self._coming: dict[int, Future[list[Batch]]] = {}
 
-            stages = read_stages(cfg.dataset, cfg.curriculum, sources, self.windows)
-            self.mixture = Mixture(*stages, self.rows_per_step, self.total_steps)
-            self.shares = self.mixture.overall_shares()
-        if world.size > 1 or self.holds_conversations or not all([*self.windows, *(val.targets for val in self.val)]):
-            from parts.data.refusals import refuse_unusable
+    def _refuse_unusable(self) -> None:
+        if self.holds_conversations and self.cfg.stride not in (0, self.cfg.block_size):
+            raise UserError("a window of conversations starts where a conversation does. Leave out --stride.")
+        for source, windows, share in zip(self.sources, self.windows, self.mixture.shares, strict=True):
+            if share and not windows:
+                raise UserError(
+                    f"{source.name} has {source.train.targets:,} training tokens, and a window needs at least "
+                    f"{self.cfg.block_size + 1}. Add text, lower --block_size, or give it no weight."
+                )
+        if not any(share and tokens.targets for tokens, share in zip(self.val, self.mixture.shares, strict=True)):
+            raise UserError("no source with a weight has validation text. Prepare it with a larger --val_fraction.")
 
-            refuse_unusable(self, world.size)
+    def batches(self, step: int) -> list[Batch]:
+        """This process's passes of `step`, on the device. A thread reads the following steps meanwhile."""
+        began = time.monotonic()
+        self._coming = {
+            ahead: self._coming.get(ahead) or self._reader.submit(self.read_step, ahead)
+            for ahead in range(step, step + _STEPS_AHEAD)
+        }
+        batches = self._coming[step].result()
+        if step + 1 < self.cfg.max_iters and isinstance(
+            error := self._coming[step + 1].exception(), UserError | OSError
+        ):
+            self.error = error
+        self.seconds_waited += time.monotonic() - began
+        return [batch.to(self.world.device) for batch in batches]
+
+    def shares(self, batches: list[Batch]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The weight of each pass, such that the processes' mean is a mean over the step's targets; and their count."""
+        counts = torch.stack([(batch.targets != IGNORE).sum() for batch in batches])
+        scored = self.world.sum(counts.sum())
+        return counts / scored.clamp(min=1) * self.world.size, scored
+
+    def read_step(self, step: int) -> list[Batch]:
+        """Each process takes every world.size-th row, so any number of them sees the same rows."""
+        before, after = self.rows_before(step), self.rows_before(step + 1)
+        origins = np.repeat(np.arange(len(before)), np.subtract(after, before))
+        mine = np.arange(self.rows_per_step) % self.world.size == self.world.rank
+        drawn = [self.draw(i, before[i], after[i], mine[origins == i]) for i in sorted(set(origins[mine].tolist()))]
+        rows, origins, size = np.concatenate(drawn) if drawn else np.zeros(0), origins[mine], self.rows_per_pass
+        pin, batches = self.world.device.type == "cuda", []
+        for i in range(0, math.ceil(self.rows_per_step / self.world.size), size):  # equally many in every process
+            batch = Batch.of(rows[i : i + size], origins[i : i + size], pin) if i < len(rows) else None
+            batches.append(batch or Batch.without_targets(self.cfg.block_size))
+        return batches
 
     def rows_before(self, step: int) -> list[int]:
         """How many rows each source has given before `step`."""
-        return self.mixture.rows_before(step) if self.mixture else [step * self.rows_per_step]
+        return self.mixture.rows_before(step, self.cfg.max_iters, self.rows_per_step)
 
     def draw(self, source: int, first: int, end: int, mine: np.ndarray) -> np.ndarray:
         """Of the rows that `source` gives between its `first` and `end`, those marked as `mine`."""
@@ -103,40 +146,11 @@ class Data:
             order = _shuffled(size, f"{self.cfg.seed} {source} {epoch}", place // _BLOCK)
             windows.append(order[place % _BLOCK :][: end - first])
             first += len(windows[-1])
-        return self.train[source].read(np.concatenate(windows)[mine] * self.stride, self.cfg.block_size + 1)
-
-    def micro_batches(self, step: int) -> list[Batch]:
-        """This process's rows of `step`: every world.size-th one, so any number of processes sees the same rows."""
-        before, after = self.rows_before(step), self.rows_before(step + 1)
-        origins = np.repeat(np.arange(len(before)), np.subtract(after, before))
-        mine = np.arange(self.rows_per_step) % self.world.size == self.world.rank
-        drawn = [self.draw(i, before[i], after[i], mine[origins == i]) for i in sorted(set(origins[mine].tolist()))]
-        rows = np.concatenate(drawn)
-        size, pin = self.rows_per_pass, self.world.device.type == "cuda"
-        batches = [Batch.of(rows[i : i + size], origins[mine][i : i + size], pin) for i in range(0, len(rows), size)]
-        if self.equal_passes and len(batches) < math.ceil(self.rows_per_step / self.world.size / size):
-            batches.append(Batch.without_targets(self.cfg.block_size))
-        return batches
-
-    def steps(self, first: int, end: float, on_failure: Callable[[Exception], None]) -> Iterator[list[Batch]]:
-        """The micro-batches of each step from `first` to `end`, read ahead by a thread and moved to the device.
-
-        If a step cannot be read, `on_failure` hears of it one step early, while the run can still save and stop.
-        """
-        reader = ThreadPoolExecutor(1, initializer=self.world.select_device)
-        coming = deque(reader.submit(self.micro_batches, first + i) for i in range(_STEPS_AHEAD))
-        try:
-            for step in itertools.count(first):
-                batches = coming.popleft().result()
-                if step + 1 < end and isinstance(error := coming[0].exception(), UserError | OSError):
-                    on_failure(error)
-                coming.append(reader.submit(self.micro_batches, step + _STEPS_AHEAD))
-                yield [batch.to(self.world.device) for batch in batches]
-        finally:
-            reader.shutdown(wait=False, cancel_futures=True)
+        starts = np.concatenate(windows)[mine] * (self.cfg.stride or self.cfg.block_size)
+        return self.train[source].read(starts, self.cfg.block_size + 1)
 
     def example(self, rows: int) -> Batch:
-        """A batch for trials, the same each time, which uses up nothing."""
+        """A batch for checks and trials, the same each time, which uses up nothing."""
         return Batch(*(tensor.repeat_interleave(rows, 0) for tensor in self._first_row)).to(self.world.device)
 
     @cached_property
@@ -147,24 +161,16 @@ class Data:
         return Batch.of(window, np.full(1, source))
 
     def describe(self) -> list[str]:
-        rows = self.rows_before(self.total_steps)
-        return [
-            f"{source.name}: {tokens.describe()}, {count / max(1, windows):.3g} epochs"
-            for source, tokens, count, windows in zip(self.sources, self.train, rows, self.windows, strict=True)
-        ]
-
-    def advice(self) -> list[str]:
-        """On data that is too little for the run."""
-        lines, rows = [], self.rows_before(self.total_steps)
-        repeats = max(
-            count * self.cfg.block_size / max(1, tokens.targets) for tokens, count in zip(self.train, rows, strict=True)
-        )
-        if repeats > 10:
-            lines.append(
-                f"the text is seen {repeats:.0f} times and may be memorised: add text or --dropout, or train less"
-            )
-        held_out, windows = sum(t.scored for t in self.val), sum(t.targets for t in self.val) / self.cfg.block_size
-        scored = round(held_out * min(1, (self.cfg.eval_iters * self.cfg.batch_size or windows) / windows))
+        """Each source, and advice on data that is too little for the run."""
+        cfg, rows, lines = self.cfg, self.rows_before(self.cfg.max_iters), []
+        for source, tokens, count, windows in zip(self.sources, self.train, rows, self.windows, strict=True):
+            lines.append(f"{source.name}: {tokens.describe()}, {count / max(1, windows):.3g} epochs")
+            if (repeats := count * cfg.block_size / max(1, tokens.targets)) > 10:
+                lines.append(
+                    f"it is seen {repeats:.0f} times and may be memorised: add text or --dropout, or train less"
+                )
+        held_out, windows_held = sum(t.scored for t in self.val), sum(t.targets for t in self.val) / cfg.block_size
+        scored = round(held_out * min(1, (cfg.eval_iters * cfg.batch_size or windows_held) / windows_held))
         if scored < 2000:
             way_out = "raise --eval_iters" if scored < held_out else "prepare with a larger --val_fraction"
             lines.append(f"val_loss rests on about {scored:,} tokens and is noisy: {way_out}")
@@ -172,6 +178,5 @@ class Data:
 
     def state(self, step: int) -> dict[str, object]:
         """What a checkpoint needs to tell whether the data is still the same."""
-        mix = self.mixture.state() if self.mixture else [[1.0], [["1"]]]  # one stage, with one share
         fingerprints = [source.fingerprint for source in self.sources]
-        return {"sources": fingerprints, "mix": mix, "conversations": self.holds_conversations}
+        return {"sources": fingerprints, "mix": self.mixture.state(), "conversations": self.holds_conversations}

@@ -30,8 +30,15 @@ class Conversations(Tokens):
 
     def __init__(self, shards: list[Shard], tokenizer: Tokenizer, replies: np.ndarray) -> None:
         super().__init__(shards, tokenizer)
-        self.replies = replies
+        self.reply_starts, self.reply_ends = replies[:, 0] + replies[:, 1], replies[:, 0] + replies[:, 2]
+        is_last = np.diff(replies[:, 0], append=-1) != 0
+        self.starts, self.ends = replies[is_last, 0], self.reply_ends[is_last]  # of each, up to its last reply
+        self.scored, self.bytes = int((self.reply_ends - self.reply_starts).sum()), int(replies[:, 3].sum())
         self._layouts: dict[tuple[int, bool], Windows] = {}
+
+    def reply_at(self, places: np.ndarray | int) -> np.ndarray:
+        """The reply that holds each place, or else the next one."""
+        return np.searchsorted(self.reply_ends, places, "right").clip(max=len(self.reply_ends) - 1)
 
     def in_windows(self, length: int, packed: bool) -> "Windows":
         if (length, packed) not in self._layouts:
@@ -42,58 +49,61 @@ class Conversations(Tokens):
 class Windows(Tokens):
     """Conversations laid out in windows of `length` targets, which read as if they stood end to end.
 
-    Each window starts where a conversation starts. If `packed` it holds as many as fit, and otherwise just one.
-    A conversation that is too long ends after its last reply that fits, and is left out if none does.
+    A window holds as many conversations as fit if it is `packed`, and otherwise one. A conversation that is too long
+    is laid over several, which overlap so that a reply keeps some of its context. Each reply token is scored once.
     """
 
     holds_conversations = True
 
     def __init__(self, stored: Conversations, length: int, packed: bool) -> None:
         self.stored, self.length, self.packed = stored, length, packed
-        fits = stored.replies[:, 2] <= length + 1
-        self.replies = stored.replies[fits]
-        self.starts, first_replies = np.unique(self.replies[:, 0], return_index=True)  # of each conversation
-        self.reply_edges = np.append(first_replies, len(self.replies))
-        self.sizes = self.replies[self.reply_edges[1:] - 1, 2]
-        too_long = np.unique(stored.replies[~fits, 0])
-        self.cut = int(np.isin(too_long, self.starts).sum())
-        self.skipped = len(too_long) - self.cut
-        self.scored = int((self.replies[:, 2] - self.replies[:, 1]).sum())
-        self.bytes = int(self.replies[:, 3].sum())
-
+        self.bytes, self.scored = stored.bytes, stored.scored
+        pieces: list[tuple[int, int, int]] = []  # where each starts in the shards, begins to be scored, and ends
+        for start, end in zip(stored.starts.tolist(), stored.ends.tolist(), strict=True):
+            pieces += [(start, start, end)] if end - start <= length + 1 else self._cut(start, end)
+        self.pieces = np.array(pieces, np.int64).reshape(-1, 3)
+        self.sizes = self.pieces[:, 2] - self.pieces[:, 0]
         window_of = _pack(self.sizes, length + 1) if packed else np.arange(len(self.sizes))
-        self.members = np.argsort(window_of, kind="stable")  # the conversations, window by window
+        self.members = np.argsort(window_of, kind="stable")  # the pieces, window by window
         self.member_edges = np.cumsum([0, *np.bincount(window_of)])
         self.targets = (len(self.member_edges) - 1) * length
+
+    def _cut(self, start: int, end: int) -> list[tuple[int, int, int]]:
+        pieces, done = [], start + 1
+        while done < end:
+            first = max(done, int(self.stored.reply_starts[self.stored.reply_at(done)]))  # that has yet to be scored
+            is_opening = first <= start + self.length
+            begin = start if is_opening else min(first - max(1, self.length // 2), end - self.length - 1)
+            done = begin + self.length + 1
+            pieces.append((begin, first, done))
+        return pieces
 
     def in_windows(self, length: int, packed: bool) -> "Windows":
         return self.stored.in_windows(length, packed)
 
     def read(self, starts: np.ndarray, length: int) -> np.ndarray:
         """(len(starts), length) ids. Unless they are packed, the rows are only as long as the longest needs."""
-        rows = np.full((len(starts), length), PAST_THE_END, np.int64)
         windows = [self.members[self.member_edges[n] : self.member_edges[n + 1]] for n in starts // self.length]
         members = np.concatenate(windows)
+        begins, firsts, _ = self.pieces[members].T
         longest = int(self.sizes[members].max())
-        stored_ids = dict(zip(members, self.stored.read(self.starts[members], longest), strict=True))
+        ids, places = self.stored.read(begins, longest), begins[:, None] + np.arange(longest)
+        is_scored = (places >= firsts[:, None]) & (places >= self.stored.reply_starts[self.stored.reply_at(places)])
+        marked = dict(zip(members, np.where(is_scored, ids, unscored(ids)), strict=True))
+        rows = np.full((len(starts), length), PAST_THE_END, np.int64)
         for row, window in zip(rows, windows, strict=True):
-            at = 0
-            for member in window:
-                ids, size = stored_ids[member], self.sizes[member]
-                row[at : at + size] = unscored(ids[:size])
-                for _, start, end, _ in self.replies[self.reply_edges[member] : self.reply_edges[member + 1]]:
-                    row[at + start : at + end] = ids[start:end]
-                at += size
+            filled = np.concatenate([marked[member][: self.sizes[member]] for member in window])
+            row[: len(filled)] = filled
         return rows if self.packed else rows[:, :longest]
 
     def describe(self) -> str:
-        text = f"{len(self.sizes):,} conversations"
-        if self.packed and self.targets:
-            count = self.targets // self.length
+        stored, count = self.stored, self.targets // self.length
+        text = f"{len(stored.starts):,} conversations"
+        if self.packed and count:
             padding = 1 - self.sizes.sum() / (count * (self.length + 1))
             text += f" in {count:,} windows ({padding:.1%} padding, {self.scored / self.targets:.0%} scored)"
-        if self.cut or self.skipped:
-            text += f"; too long for block_size={self.length}: {self.cut:,} cut at a turn, {self.skipped:,} skipped"
+        if too_long := int((stored.ends - stored.starts > self.length + 1).sum()):
+            text += f"; {too_long:,} are longer than block_size={self.length}, and take several windows"
         return text
 
 

@@ -5,17 +5,42 @@ import shlex
 import zlib
 from pathlib import Path
 
+from parts.data.conversations import open_conversations
+from parts.data.foreign import open_token_folder
 from parts.data.shards import Shard, Source, Tokens, token_type
 from parts.errors import UserError
 from parts.tokenizers.base import Tokenizer
-from parts.tokenizers.loading import FILE_NAMES, load_tokenizer
+from parts.tokenizers.loading import FILE_NAMES, load_tokenizer, tokenizers_match
+
+FORMAT = 2  # of datasets
+_CHECKED_TOKENS = 200_000_000  # two full shards
+_REMEDY = "Copy it again, or prepare the dataset again with --overwrite."
+
+
+def open_blend(names: list[str], given: Tokenizer | None = None) -> tuple[Tokenizer, list[Source]]:
+    """The sources of several datasets, which must share a tokenizer."""
+    opened = [open_dataset(name, given) for name in names]
+    if given and not any(tokenizer is given for tokenizer, _ in opened):
+        raise UserError(
+            "--tokenizer is for hf: streams and for other programs' tokens. "
+            "A prepared dataset has its own: give it to prepare.py."
+        )
+    for name, (tokenizer, _) in zip(names, opened, strict=True):
+        if not tokenizers_match(tokenizer, opened[0][0]):
+            flag = shlex.quote(f"--tokenizer={names[0]}")
+            raise UserError(f"{name} and {names[0]} have different tokenizers. Prepare {name} with {flag}")
+    by_name = {source.name: source for _, sources in opened for source in sources}  # a domain may be named twice
+    return opened[0][0], list(by_name.values())
 
 
 def open_dataset(name: str, tokenizer: Tokenizer | None = None) -> tuple[Tokenizer, list[Source]]:
     """A dataset's sources, or with NAME:DOMAIN just that one. `tokenizer` is for tokens that other programs wrote."""
     folder = find_dataset(name)
     if folder and (folder / "meta.json").is_file():
-        return open_prepared(name, folder)
+        try:
+            return _open_prepared(name, folder)
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{folder / 'meta.json'} is damaged ({error!r}). {_REMEDY}") from None
     dataset, _, domain = name.rpartition(":")
     if not folder and dataset and find_dataset(dataset):
         tokenizer, sources = open_dataset(dataset, tokenizer)
@@ -24,8 +49,6 @@ def open_dataset(name: str, tokenizer: Tokenizer | None = None) -> tuple[Tokeniz
         return tokenizer, chosen
     for candidate in [folder] if folder else [Path(name).expanduser(), Path("data") / name]:
         if any(candidate.glob("*.bin")):
-            from parts.data.foreign import open_token_folder
-
             return open_token_folder(name, candidate, tokenizer)
     raise UserError(f"there is no dataset {name}. Prepare it with: {_prepare_command(name)}")
 
@@ -39,11 +62,6 @@ def _prepare_command(name: str) -> str:
     return f"python prepare.py --input=YOUR_TEXT --out_dir={shlex.quote(out_dir)}"
 
 
-FORMAT = 2  # of datasets with 32-bit ids or conversations; all others are still written as format 1
-_CHECKED_TOKENS = 200_000_000  # two full shards
-_REMEDY = "Copy it again, or prepare the dataset again with --overwrite."
-
-
 def find_dataset(name: str) -> Path | None:
     """A name under data/, or a path."""
     folders = [Path(name).expanduser()]
@@ -55,14 +73,7 @@ def find_dataset(name: str) -> Path | None:
     return found[0] if found else None
 
 
-def open_prepared(name: str, folder: Path) -> tuple[Tokenizer, list[Source]]:
-    try:
-        return _open(name, folder)
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{folder / 'meta.json'} is damaged ({error!r}). {_REMEDY}") from None
-
-
-def _open(name: str, folder: Path) -> tuple[Tokenizer, list[Source]]:
+def _open_prepared(name: str, folder: Path) -> tuple[Tokenizer, list[Source]]:
     description = (folder / "meta.json").read_bytes()
     meta = json.loads(description)
     if meta["format"] > FORMAT:
@@ -90,8 +101,6 @@ def _open(name: str, folder: Path) -> tuple[Tokenizer, list[Source]]:
 
     def open_split(domain: str, split: str) -> Tokens:
         if meta.get("replies"):
-            from parts.data.conversations import open_conversations
-
             return open_conversations(shards.get((domain, split), []), tokenizer, meta["replies"])
         return Tokens(shards.get((domain, split), []), tokenizer, meta["domains"][domain][split]["bytes"])
 

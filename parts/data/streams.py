@@ -3,23 +3,24 @@
 import itertools
 import random
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from parts.checkpoint import existing_tokenizer
 from parts.data.batches import Batch, Data
 from parts.data.encoding import encode_chunk
 from parts.data.shards import Source, Tokens
 from parts.data.validation import Document
+from parts.distributed import World
 from parts.errors import UserError, note
 from parts.files import Checkpoint
-from parts.processes import World
-from parts.protocols import DataSettings
 from parts.text.documents import Chunk
 from parts.text.reading import Reader, Reading
 from parts.tokenizers.base import Tokenizer
-from parts.tokenizers.loading import load_tokenizer
+
+if TYPE_CHECKING:
+    from train import Settings
 
 _BLOCK_TOKENS = 2**17  # documents are shuffled within blocks of this size, which a resume can rebuild
 _GOLDEN_RATIO = 0.6180339887498949  # its multiples spread evenly over 0 to 1, however few are taken
@@ -44,14 +45,13 @@ def _encode(document: list[Chunk], tokenizer: Tokenizer) -> np.ndarray:
 class _Stream:
     """One process's share of one source, as an endless run of tokens."""
 
-    def __init__(self, name: str, tokenizer: Tokenizer, cfg: DataSettings, world: World, commit: str = "") -> None:
+    def __init__(self, name: str, tokenizer: Tokenizer, cfg: "Settings", world: World, commit: str = "") -> None:
         self.name, self.tokenizer, self.cfg, self.world = name, tokenizer, cfg, world
         self.reader = Reader(name, Reading(cfg.text_field), "train", commit)
         self.commit = self.reader.hub.commit if self.reader.hub else ""
         self.held_out: set[int] = set()
-        self.whole_files = False  # deal out whole files, as the first release's runs do
 
-    def hold_out(self, wanted_tokens: int) -> Source:
+    def hold_out(self, wanted_tokens: int) -> "StreamSource":
         """Every tenth of the first documents is validation. Some of the others stand for the training split."""
         tokens: dict[str, list[np.ndarray]] = {"train": [], "val": []}
         counts, sizes = {"train": 0, "val": 0}, {"train": 0.0, "val": 0.0}
@@ -74,7 +74,8 @@ class _Stream:
             )
         train = Tokens([np.concatenate(tokens["train"])], self.tokenizer, sizes["train"])
         val = Tokens([np.concatenate(tokens["val"])], self.tokenizer, sizes["val"])
-        return Source(self.name, "", train, val, f"{len(self.reader.parts)} {sum(self.held_out) % 2**64:x}")
+        fingerprint = f"{len(self.reader.parts)} {sum(self.held_out) % 2**64:x}"
+        return StreamSource(self.name, "", train, val, fingerprint, stream=self, val_tokens=wanted_tokens)
 
     def seek(self, place: list[int]) -> None:
         """A place is the epoch, share and document at which a block begins, and an offset into that block."""
@@ -105,7 +106,7 @@ class _Stream:
         files = random.Random(f"{self.cfg.seed} {epoch}").sample(range(count), count)
         if count < size:
             return [_Share(file, rank / size, (rank + 1) / size) for file in files]
-        if size == 1 or self.whole_files or not self.reader.hub:
+        if size == 1 or not self.reader.hub:
             return [_Share(file) for file in files[rank::size]]
         sizes = self.reader.hub.file_sizes
         my_start, my_end = sum(sizes) * rank // size, sum(sizes) * (rank + 1) // size
@@ -152,31 +153,44 @@ class _Stream:
             yield start, block
 
 
-class StreamedData(Data):
-    def __init__(self, names: list[str], cfg: DataSettings, world: World, saved: Checkpoint | None) -> None:
-        if prepared := [name for name in names if not name.startswith("hf:")]:
-            raise UserError(f"a blend is all streams or all prepared datasets, and {prepared[0]} is no hf: stream.")
-        if cfg.epochs or cfg.stride:
-            raise UserError("a stream has no known length, so it takes neither epochs nor stride. Use --max_iters.")
-        if saved and saved["settings"]["tokenizer"] == cfg.tokenizer:
-            tokenizer = load_tokenizer(**saved["tokenizer"])
-        elif cfg.tokenizer or cfg.init_from != "scratch":
-            tokenizer = existing_tokenizer(cfg.tokenizer or cfg.init_from)
-        else:
-            raise UserError("streams need a --tokenizer: a .model file, a dataset, a run or a Hugging Face name.")
-        stored = saved["data"] if saved else {}
-        wanted = cfg.eval_iters * cfg.batch_size * cfg.block_size // len(names) or 100_000
-        self.val_tokens = stored.get("val_tokens", max(wanted, cfg.block_size + 1))
-        self.streams = []
-        for name in names:
-            stream = _Stream(name, tokenizer, cfg, world, stored.get("commits", {}).get(name, ""))
-            if (agreed := world.gather(stream.commit)[0]) != stream.commit:  # it moved while the processes started
-                stream = _Stream(name, tokenizer, cfg, world, agreed)
-            self.streams.append(stream)
-        super().__init__(tokenizer, [stream.hold_out(self.val_tokens) for stream in self.streams], cfg, world)
+@dataclass(kw_only=True)
+class StreamSource(Source):
+    """Its `train` is only a sample."""
 
-        everyone = stored.get("places") or [[[0, 0, 0, 0]] * len(names)] * world.size
-        self.whole_files = stored.get("whole_files", "places" in stored) and len(everyone) == world.size
+    stream: _Stream
+    val_tokens: int
+
+
+def open_streams(
+    names: list[str], tokenizer: Tokenizer | None, cfg: "Settings", world: World, saved: Checkpoint | None
+) -> tuple[Tokenizer, list[Source]]:
+    """A budget may yet change the batch and the context of `cfg`."""
+    if prepared := [name for name in names if not name.startswith("hf:")]:
+        raise UserError(f"a blend is all streams or all prepared datasets, and {prepared[0]} is no hf: stream.")
+    if cfg.epochs or cfg.stride:
+        raise UserError("a stream has no known length, so it takes neither epochs nor stride. Use --max_iters.")
+    if not tokenizer:
+        raise UserError("streams need a --tokenizer: a .model file, a dataset, a run or a Hugging Face name.")
+    stored = saved["data"] if saved else {}
+    wanted = cfg.eval_iters * cfg.batch_size * cfg.block_size // len(names) or 100_000
+    sources: list[Source] = []
+    for name in names:
+        stream = _Stream(name, tokenizer, cfg, world, stored.get("commits", {}).get(name, ""))
+        if (agreed := world.gather(stream.commit)[0]) != stream.commit:  # it moved while the processes started
+            stream = _Stream(name, tokenizer, cfg, world, agreed)
+        sources.append(stream.hold_out(stored.get("val_tokens", max(wanted, cfg.block_size + 1))))
+    return tokenizer, sources
+
+
+class StreamedData(Data):
+    def __init__(
+        self, tokenizer: Tokenizer, sources: list[Source], cfg: "Settings", world: World, saved: Checkpoint | None
+    ) -> None:
+        super().__init__(tokenizer, sources, cfg, world)
+        streamed = [source for source in sources if isinstance(source, StreamSource)]
+        self.streams, self.val_tokens = [source.stream for source in streamed], streamed[0].val_tokens
+        stored = saved["data"] if saved else {}
+        everyone = stored.get("places") or [[[0, 0, 0, 0]] * len(sources)] * world.size
         if len(everyone) != world.size:
             note(
                 f"the streams were shared by {len(everyone)} processes and now by {world.size}: each source begins "
@@ -185,33 +199,28 @@ class StreamedData(Data):
             fresh = [[max(place[0] for place in column) + 1, 0, 0, 0] for column in zip(*everyone, strict=True)]
             everyone = [fresh] * world.size
         for stream, place in zip(self.streams, everyone[world.rank], strict=False):
-            stream.whole_files = self.whole_files
             stream.seek(place)
         self.places = {saved["step"] if saved else 0: everyone[world.rank]}  # by step, since reading runs ahead
 
     def draw(self, source: int, first: int, end: int, mine: np.ndarray) -> np.ndarray:
         return np.stack([self.streams[source].row(self.cfg.block_size + 1) for _ in range(mine.sum())])
 
-    def micro_batches(self, step: int) -> list[Batch]:
-        batches = super().micro_batches(step)
+    def read_step(self, step: int) -> list[Batch]:
+        batches = super().read_step(step)
         self.places[step + 1] = [stream.place for stream in self.streams]
         self.places.pop(step - 100, None)
         return batches
 
     def describe(self) -> list[str]:
         lines = []
-        for stream, share in zip(self.streams, self.shares, strict=True):
+        for stream, share in zip(self.streams, self.mixture.shares, strict=True):
             version = f" at commit {stream.commit}" if stream.commit else ""
             lines.append(f"{stream.name}: streamed{version}, {share:.0%} of the tokens")
         return lines
-
-    def advice(self) -> list[str]:
-        return []  # a stream's length is not known
 
     def state(self, step: int) -> dict[str, object]:
         return super().state(step) | {
             "val_tokens": self.val_tokens,
             "commits": {stream.name: stream.commit for stream in self.streams},
-            "whole_files": self.whole_files,
             "places": self.world.gather(self.places[step]),
         }

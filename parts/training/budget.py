@@ -1,110 +1,246 @@
-"""--budget_minutes: fill in the settings that were not given, and keep the run to the clock."""
+"""The rule behind a budget and a fine-tune: from the time, the speed and the data's size to a model and its recipe.
 
-import gc
-import io
+"Measured" is on two CPU cores, with models of up to a million parameters; docs/budget.md says on what. Larger runs
+follow the published laws that are named here, and have not been tried.
+"""
+
 import math
-from contextlib import redirect_stderr
-
-import torch
+from dataclasses import dataclass
 
 from configurator import Values
-from model import ModelConfig
-from parts.errors import UserError, note
-from parts.processes import World
-from parts.training import budget_rule as rule
-from parts.training.budget_timing import EXIT_SECONDS, FEWEST_STEPS, Step, Timing, Trials, duration, elapsed, evaluating
-from parts.training.start import Start
 
-_ANNOUNCED = ("optimizer", "schedule", "learning_rate", "muon_lr", "weight_decay")
-
-
-def fit_to_budget(
-    schema: type[ModelConfig], given: Values, start: Start | None, world: World, step: Step
-) -> tuple[Values, "Pace | None"]:
-    """`given`, and the budget's choice for each setting that it leaves open. With a Pace, the steps may yet change."""
-    given = {key: value for key, value in given.items() if value is not None}  # "auto" leaves it to the budget
-    if start and start.resumed:
-        return _as_chosen_before(given, start.resumed["settings"]), None
-    if set(rule.CHOICES) <= given.keys():
-        note("budget: every setting is given, so there is nothing to choose")
-        return given, None
-    trials = Trials(schema, given, start, world, step)
-    with redirect_stderr(io.StringIO()):  # the real run says all this again
-        chosen, situation, timing = trials.settle()
-    if world.device.type == "cuda":  # so that the trials count in neither the free memory nor the peak
-        gc.collect()
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(world.device)
-    seconds = elapsed(world) + duration(chosen | given, timing)
-    note("\n".join(f"budget: {line}" for line in _explain(chosen, situation, given, seconds)))
-    values = chosen | given
-    has_fixed_length = given.keys() & {"max_iters", "epochs", "lr_decay_iters", "curriculum"}
-    if has_fixed_length or values["schedule"] not in ("wsd", "averaged"):
-        return values, None
-    most_steps = rule.most_steps(chosen | situation.fixed, situation)
-    return values, Pace(world, timing, most_steps, moves_evaluations="eval_interval" in chosen)
+FLOPS_A_SECOND = 1e11  # a budget in FLOPs is the time that they would take on an imagined machine of this speed
+_SHAPE = ("n_layer", "n_head", "n_embd", "mlp_hidden", "block_size", "tie_embeddings")
+TIMED = (*_SHAPE, "batch_size", "gradient_accumulation_steps", "dropout", "compile")  # a step's time depends on these
+CHOICES = (
+    *TIMED,
+    *("rope_theta", "init_std", "max_iters", "schedule", "warmup_iters", "decay_fraction", "min_lr"),
+    *("optimizer", "learning_rate", "beta1", "beta2", "weight_decay", "muon_lr", "muon_momentum", "muon_split"),
+    *("eval_interval", "eval_iters", "log_interval"),
+)
+_WIDTHS = (32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096)
 
 
-class Pace:
-    """Corrects the number of steps once, by the run's own speed, just before the rate falls or averaging begins.
+@dataclass
+class Situation:
+    fixed: Values  # the settings that the user gave, or that a fine-tuned model brings
+    seconds: float  # for training; infinite for a fine-tune without a budget
+    speed: float  # tokens a second of all processes, times the matrix_weights of the model that was last tried
+    fresh_tokens: float  # until a source repeats
+    all_tokens: float  # of all sources, as --epochs counts them
+    val_tokens: float
+    least_context: int  # that conversations ask for
+    longest_context: float  # that the data or the fine-tuned model allows
+    vocab_size: int
+    processes: int
+    on_cpu: bool
+    memory: float  # bytes a process
 
-    No earlier step depends on that number, so the run is the one that its final settings describe.
+    @property
+    def fine_tunes(self) -> bool:
+        return self.fixed.get("init_from", "scratch") != "scratch"
+
+    def has_variant(self, name: str) -> bool:
+        return name in self.fixed.get("variants", "").split(",")
+
+
+def seconds_of(values: Values) -> float:
+    """The budget that these settings give."""
+    return 60 * values.get("budget_minutes", 0) or values.get("budget_flops", 0) / FLOPS_A_SECOND or math.inf
+
+
+def choose(s: Situation) -> Values:
+    """A value for each of CHOICES that applies and is not fixed."""
+    # 1. The largest model that still gets the tokens that it needs, and that fits in memory.
+    shapes = [_shape(width, s) for width in _WIDTHS]
+    fitting = [shape for shape in shapes if _tokens(shape, s) >= _tokens_needed(shape, s) and _fits(shape, s)]
+    values = fitting[-1] if fitting else shapes[0]
+    # 2. Its steps. 3. What it takes to repeat the text that often. 4. Rates. 5. How often to look and save.
+    values |= _steps(values, s) | s.fixed
+    values |= _regularisation(values, s) | s.fixed
+    values |= _rates(values, s) | s.fixed
+    values |= _watching(values, s)
+    return {key: value for key, value in values.items() if key not in s.fixed}
+
+
+def _shape(width: int, s: Situation) -> Values:
+    """Depth goes from 2 at width 96 (measured) to 11 at 768 and 39 at 4,096, near GPT-2's and Llama's."""
+    width = s.fixed.get("n_embd", width)
+    group = s.fixed.get("n_kv_head") or 1
+    head_width = 32 if width <= 192 else 64 if width <= 1024 else 128
+    heads = s.fixed.get("n_head") or group * max(1, round(width / head_width / group))
+    if "n_embd" not in s.fixed:
+        width = 2 * heads * math.ceil(width / (2 * heads))
+    elif "n_head" not in s.fixed:  # the nearest that divides the width
+        possible = [count for count in range(group, width, group) if width % (2 * count) == 0]
+        heads = min(possible, key=lambda count: abs(count - heads), default=heads)
+    shape = {"n_embd": width, "n_head": heads, "n_layer": max(2, round(width**0.75 / 13))}
+    shape |= {"mlp_hidden": 32 * max(1, round(width * (2 if 64 < width <= 128 else 8 / 3) / 32)), "block_size": 128}
+    # Context doubles for ten times the tokens: 128 at 2 million (measured), and GPT-2's 1,024 at 2 billion.
+    context = 128 * 2 ** min(4, max(0, round(math.log10(_tokens(shape | s.fixed, s) / 2e6))))
+    if s.has_variant("speedrun"):  # its recall makes use of twice as much (measured)
+        context = min(2048, 2 * context)
+    context = max(context, s.least_context or (512 if s.fine_tunes else 0))
+    shape["block_size"] = int(max(1, min(context, s.longest_context)))
+    return shape | s.fixed
+
+
+def matrix_weights(values: Values, s: Situation) -> int:
+    """Those that a token is multiplied by."""
+    width, logits = values["n_embd"], s.vocab_size
+    if s.has_variant("speedrun") and s.on_cpu and values.get("shortlist", 1):
+        logits = min(logits, 2048)  # what its clustered head costs, measured
+    return values["n_layer"] * width * (4 * width + 3 * values["mlp_hidden"]) + width * logits
+
+
+def tokens_per_step(values: Values) -> int:
+    return values["batch_size"] * values["gradient_accumulation_steps"] * values["block_size"]
+
+
+def _tokens(values: Values, s: Situation) -> float:
+    """How many the time buys."""
+    weights = matrix_weights(values, s)
+    return max(1, s.seconds * s.speed / weights) if s.seconds < math.inf else min(20 * weights, 3 * s.fresh_tokens)
+
+
+def _tokens_of_given_epochs(values: Values, s: Situation) -> float:
+    return s.fixed["epochs"] * s.all_tokens * values["block_size"] / (s.fixed.get("stride") or values["block_size"])
+
+
+def _tokens_needed(values: Values, s: Situation) -> float:
+    """Tokens a weight: 1.2 at 600,000 weights and 3 at a million (from a few runs), up to 20 (Hoffmann et al., 2022).
+
+    With speedrun's tables a narrow model lasts longer (measured).
     """
-
-    def __init__(self, world: World, timing: Timing, most_steps: float, moves_evaluations: bool) -> None:
-        self.world, self.timing, self.most_steps, self.moves_evaluations = world, timing, most_steps, moves_evaluations
-        self.clock: list[float] = []  # at each step
-        self.is_done = False
-
-    def correct(self, step: int, cfg: ModelConfig, settings: Values) -> None:
-        """After 0 steps, and after each further one. It changes `cfg` and `settings` alike."""
-        if self.is_done:
-            return
-        planned, held = settings["max_iters"], 1 - settings["decay_fraction"]
-        self.clock.append(elapsed(self.world))
-        if step < FEWEST_STEPS:
-            self.is_done = step + 1 >= held * planned  # too short a run to correct
-            return
-        seconds = (self.clock[-1] - self.clock[step // 4]) / (step - step // 4)  # evaluations included, start-up not
-        ending = EXIT_SECONDS + evaluating(settings, self.timing)
-        steps = min(step + (60 * settings["budget_minutes"] - self.clock[-1] - ending) / seconds, self.most_steps)
-        if step + 1 < held * min(steps, planned):
-            return
-        self.is_done, steps = True, max(round(steps), math.ceil(step / held), step + 1)
-        changes = {"max_iters": steps, "lr_decay_iters": steps}
-        if self.moves_evaluations:
-            changes["eval_interval"] = math.ceil(steps / math.ceil(planned / settings["eval_interval"]))
-        settings.update(changes)
-        vars(cfg).update(changes)
-        if steps != planned:
-            note(f"budget: at the speed so far, the run will have {steps:,} steps")
+    if s.fixed.get("epochs"):
+        return _tokens_of_given_epochs(values, s)
+    if {"max_iters", "batch_size"} <= s.fixed.keys():
+        return s.fixed["max_iters"] * tokens_per_step({"gradient_accumulation_steps": 1} | values)
+    weights, available = matrix_weights(values, s), most_epochs(s) * s.fresh_tokens
+    needed = weights * min(20, 1.2 * (weights / 6e5) ** 1.5 + (4 if s.has_variant("speedrun") else 0))
+    if needed <= available:
+        return needed
+    # A model that the text cannot feed would only memorise it sooner. But even on 200 KB, 96 beat 64 (measured).
+    return available if values["n_embd"] <= 96 else math.inf
 
 
-def _as_chosen_before(given: Values, stored: Values) -> Values:
-    if (before := stored.get("budget_minutes", 0)) != given["budget_minutes"]:
-        raise UserError(
-            f"{stored['out_dir']} holds a run with {f'--budget_minutes={before:g}' if before else 'no budget'}, and "
-            "a budget chooses a new model. Choose another --out_dir, or replace the run with --overwrite."
-        )
-    return given if given.get("resume") else {key: stored[key] for key in rule.CHOICES} | given
+def _fits(values: Values, s: Situation) -> bool:
+    """Weights, gradients and the optimizer's state take half the memory at most."""
+    weights = matrix_weights(values, s) + values["n_embd"] * s.vocab_size
+    return 16 * weights / (s.processes if s.fixed.get("fsdp") else 1) <= s.memory / 2
 
 
-def _explain(chosen: Values, s: rule.Situation, given: Values, projected_seconds: float) -> list[str]:
+def most_epochs(s: Situation) -> float:
+    """On 200 KB, no amount of dropout or decay made more than 8 pay (measured). A fine-tune gets the customary 3."""
+    if "budget_flops" in s.fixed:  # runs are compared by it, so it is spent whatever the text
+        return math.inf
+    return 3 if s.fine_tunes else 8
+
+
+def _steps(values: Values, s: Situation) -> Values:
+    tokens, context = min(_tokens(values, s), most_epochs(s) * s.fresh_tokens), values["block_size"]
+    if s.fixed.get("epochs"):
+        tokens = _tokens_of_given_epochs(values, s)
+    # Measured in runs of a million tokens. It grows to half a million a step in one of 80 billion.
+    per_step = (1280 if s.has_variant("speedrun") else 1792) * (tokens / 1e6) ** 0.5
+    if "max_iters" in s.fixed and s.seconds < math.inf:
+        per_step = tokens / max(1, s.fixed["max_iters"])
+    rows = max(1, round(per_step / context / s.processes))  # of each process
+    numbers_per_token = 24 * values["n_layer"] * values["n_embd"] + 2 * s.vocab_size  # kept for the backward pass
+    largest_pass = min(4096 if s.on_cpu else 32768, s.memory / 4 / (4 * numbers_per_token))
+    if "gradient_accumulation_steps" in s.fixed:
+        passes = s.fixed["gradient_accumulation_steps"]
+    elif "batch_size" in s.fixed:
+        passes = s.processes * max(1, round(rows / s.fixed["batch_size"])) if s.seconds < math.inf else 1
+    else:
+        passes = s.processes * math.ceil(rows / max(1, largest_pass // context))
+    batch = {"batch_size": math.ceil(rows * s.processes / passes), "gradient_accumulation_steps": passes}
+    batch |= {key: s.fixed[key] for key in batch if key in s.fixed}
+    return batch | {"max_iters": max(1, round(tokens / tokens_per_step(values | batch)))}
+
+
+def most_steps(values: Values, s: Situation) -> float:
+    return most_epochs(s) * s.fresh_tokens / tokens_per_step(values)
+
+
+def epochs_of(values: Values, s: Situation) -> float:
+    return values["max_iters"] * tokens_per_step(values) / s.fresh_tokens
+
+
+def _regularisation(values: Values, s: Situation) -> Values:
+    """Up to 4 epochs are nearly as good as fresh text (Muennighoff et al.). The amounts beyond are measured."""
+    if s.fine_tunes:
+        return {"dropout": 0.0, "weight_decay": 0.0, "schedule": "wsd"}
+    epochs = epochs_of(values, s)
+    decay = _short(min(0.6, max(0.01, 0.02 * epochs**2)))
+    # With over 3 weights for each token of the text, a falling rate goes into memorising it. Averaging does not.
+    can_memorise = epochs >= 2 and matrix_weights(values, s) > 3 * s.fresh_tokens
+    schedule = "averaged" if can_memorise else "wsd"
+    # On top of these, dropout and a tied head made the model worse on every text, from 200 KB to 1 MB.
+    return {"dropout": 0.0, "tie_embeddings": False, "weight_decay": decay, "schedule": schedule}
+
+
+def _rates(values: Values, s: Situation) -> Values:
+    steps, width = values["max_iters"], values["n_embd"]
+    optimizer = s.fixed.get("optimizer", "adamw" if s.fine_tunes else "muon")
+    rates = {"optimizer": optimizer, "decay_fraction": 0.3 if values["schedule"] == "averaged" else 0.6, "min_lr": 0.0}
+    rates |= {"rope_theta": 4.0 * values["block_size"], "init_std": _short(0.04 * (96 / width) ** 0.5)}
+    if s.fine_tunes:  # 2e-4 at SmolLM2's width, as in config/finetune.py, and five times that for LoRA
+        rates["learning_rate"] = _short(2e-4 * 576 / width * (5 if s.has_variant("lora") else 1))
+    elif optimizer == "adamw":  # llama2.c's 3e-3 at width 128, falling with the width as in Yang et al. (2022)
+        rates["learning_rate"] = _short(3e-3 * 128 / width)
+    if s.fine_tunes or optimizer != "muon":
+        return rates | {"warmup_iters": min(1000, steps // 10)}
+    # Measured at width 96. Longer runs want lower rates (Bjorck et al., 2024), and larger batches more momentum.
+    length = (500 / max(250, steps)) ** 0.3
+    rates["learning_rate"] = rate = _short(0.035 * length * (96 / max(96, width)) ** 0.5)
+    rates["muon_lr"] = _short(0.022 * length * s.fixed.get("learning_rate", rate) / rate)  # a lower rate lowers both
+    rates |= {
+        "muon_momentum": 0.85 if steps < 1000 else 0.9 if steps < 3000 else 0.95,
+        "beta1": 0.6 if steps < 3000 else 0.8,
+    }
+    rates |= {"beta2": 0.998 if tokens_per_step(values) < 2**14 else 0.95, "muon_split": True}
+    return rates | {"warmup_iters": min(steps // 2, max(10, steps // 100))}
+
+
+def _watching(values: Values, s: Situation) -> Values:
+    """A save every 45 seconds, or 20 in a long run. Evaluating takes about 1% of the time."""
+    steps, saves = values["max_iters"], max(1, round(min(20, s.seconds / 45)))
+    if s.fine_tunes:  # its best may come early, and is chosen on enough text
+        saves = max(1, min(steps, 10))
+    batches = 0.015 * steps * values["gradient_accumulation_steps"] / saves
+    watching = {"eval_interval": math.ceil(steps / saves), "eval_iters": min(100, max(4, round(batches)))}
+    if s.fine_tunes:
+        enough = math.ceil(2**14 / (values["batch_size"] * values["block_size"]))
+        watching["eval_iters"] = max(enough, watching["eval_iters"]) if s.val_tokens > 2**14 else 0
+    may_compile = s.seconds > (900 if s.on_cpu else 240)  # it takes a minute or more. The GPU's figure is a guess
+    return watching | {"log_interval": max(1, steps // 40), "compile": "auto" if may_compile else False}
+
+
+def is_near_enough(chosen: Values, s: Situation, guessed_speed: float) -> bool:
+    """Whether a choice that was made for `guessed_speed` will do for the measured one."""
+    now = choose(s)
+    is_same_model = all(now.get(key) == chosen.get(key) for key in _SHAPE)
+    return 0.75 < s.speed / guessed_speed < 1.33 or (is_same_model and _is_like(now, chosen, s))
+
+
+def _is_like(now: Values, chosen: Values, s: Situation) -> bool:
+    return 0.67 < tokens_per_step(now | s.fixed) / tokens_per_step(chosen | s.fixed) < 1.5
+
+
+def explain(chosen: Values, s: Situation) -> list[str]:
     values = s.fixed | chosen
-    tokens, epochs = values["max_iters"] * rule.tokens_per_step(values), rule.epochs_of(values, s)
-    speed = s.flops_per_second / rule.flops_per_token(values, s)
-    reason = "as given" if s.fine_tunes or "n_embd" in given else "the largest that the time and the text can feed"
-    recipe = [key for key in _ANNOUNCED if key in values]
-    lines = [
+    tokens, epochs = values["max_iters"] * tokens_per_step(values), epochs_of(values, s)
+    reason = "as given" if s.fine_tunes or "n_embd" in s.fixed else "the largest that the budget and the text can feed"
+    speed = f"at {s.speed / matrix_weights(values, s):,.0f} tokens/s, " if "budget_minutes" in values else ""
+    recipe = [key for key in ("optimizer", "schedule", "learning_rate", "muon_lr", "weight_decay") if key in values]
+    return [
         f"{values['n_layer']} layers of width {values['n_embd']}, {reason}, with a context of {values['block_size']}",
-        f"at {speed:,.0f} tokens/s, {values['max_iters']:,} steps of {rule.tokens_per_step(values):,} tokens: "
-        f"{tokens / rule.matrix_weights(values, s):.2g} a weight" + (f", and {epochs:.2g} epochs" if epochs else ""),
+        f"{speed}{values['max_iters']:,} steps of {tokens_per_step(values):,} tokens: "
+        f"{tokens / matrix_weights(values, s):.2g} a weight" + (f", and {epochs:.2g} epochs" if epochs else ""),
         " ".join(f"{key}={values[key]}" for key in recipe) + "; the run's config.py has the rest",
     ]
-    share = projected_seconds / (60 * given["budget_minutes"])
-    projection = f"{projected_seconds:.0f} s" if projected_seconds < 600 else f"{projected_seconds / 60:.0f} minutes"
-    if epochs > 0.95 * rule.most_epochs(s) and share < 0.9:
-        lines.append(f"it stops after about {projection}, as more repeats of so little text would only memorise it")
-    elif not 0.8 < share < 1.2:
-        lines.append(f"warning: with the settings that were given, the run will take about {projection}")
-    return lines
+
+
+def _short(number: float) -> float:
+    return float(f"{number:.2g}")

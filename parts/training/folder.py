@@ -1,110 +1,135 @@
-"""A run's folder: its lock, its checkpoints, its config.py, and the mark of a finished run."""
+"""The files in a run's folder, and moving them so that a kill at any moment loses none."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, suppress
+import itertools
+import json
+import math
+import os
+import platform
+import re
+import shutil
+import subprocess
+from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
-from configurator import Values
-from parts.errors import UserError
-from parts.files import Checkpoint, link, lock_folder, replacing
-from parts.processes import World
-from parts.training.provenance import record_code
+from parts.checkpoint import DamagedCheckpoint, read_checkpoint
+from parts.errors import note
+from parts.files import Checkpoint, link, replacing
 
-CONFIG_HEADER = b"# This run's settings, resolved. Usable as a config file."
-OWN_FILES = ("config.py", "metrics.jsonl", "finished")
-_COPY_LIMIT = 2**28  # bytes. On a CPU a larger save is not worth a second copy in memory, so training waits for it
-
-
-class RunFolder(AbstractContextManager):
-    """One that was empty; used_folder.py has the others. `begin` is for rank 0, the rest for every process."""
-
-    def __init__(self, path: str, world: World) -> None:
-        self.path, self.world = Path(path).expanduser(), world
-        self.current = self.path  # where the run's files go for now
-        self._lock = ExitStack()
-        self._writer = ThreadPoolExecutor(1)
-        self._saving: Future[None] | None = None
-
-    def begin(self, step: int, settings: Values) -> None:
-        self._claim()
-        self._start_records(step, settings)
-        record_code(self.current / "code", step, settings["variants"])
-
-    def _claim(self) -> None:
-        self._lock.enter_context(lock_folder(self.path))
-        if any(self.path.glob("*.pt")) or any((self.path / name).exists() for name in OWN_FILES):
-            raise UserError(f"another run has just written to {self.path}. Choose another --out_dir.")
-
-    def _start_records(self, step: int, settings: Values) -> None:
-        self._write_config(settings)
-        (self.current / "metrics.jsonl").write_bytes(b"")
-
-    def save(self, checkpoint: Checkpoint, is_best: bool, is_snapshot: bool, keep_last: int) -> None:
-        """Write the checkpoint once, in the background, and give the file each name that is due. latest.pt is last."""
-        number = f"{checkpoint['step']:08d}"
-        due = {"best.pt": is_best, f"snapshot_{number}.pt": is_snapshot, f"recent_{number}.pt": keep_last > 0}
-        names = [name for name, is_due in due.items() if is_due] + ["latest.pt"]
-        self.world.on_main(lambda: self._begin_saving(checkpoint, names, keep_last))
-
-    @property
-    def save_failed(self) -> bool:
-        """The next `save` or `close` raises the reason."""
-        return self._saving is not None and self._saving.done() and self._saving.exception() is not None
-
-    def close(self, finished: bool) -> None:
-        def mark() -> None:
-            self._wait()
-            if finished and not (self.path / "finished").exists():
-                (self.path / "finished").touch()
-
-        self.world.on_main(mark)
-
-    def __exit__(self, *error: object) -> None:
-        with suppress(UserError, OSError):  # whatever ended the run is the error to report
-            self._wait()
-
-    def _wait(self) -> None:
-        saving, self._saving = self._saving, None
-        if saving:
-            saving.result()
-
-    def _begin_saving(self, checkpoint: Checkpoint, names: list[str], keep_last: int) -> None:
-        self._wait()
-        in_background = self._may_save_in_background(checkpoint)
-        # The oldest format whose readers get the model right.
-        version = 2 if "shards" in checkpoint or checkpoint["settings"]["rope_scaling"] else 1
-        on_cpu = {key: _on_cpu(part, in_background, {}) for key, part in checkpoint.items()}
-        self._saving = self._writer.submit(self._write, {"format": version} | on_cpu, names, keep_last)
-        if not in_background:
-            self._wait()
-
-    def _may_save_in_background(self, checkpoint: Checkpoint) -> bool:
-        size = 3 * sum(weight.nbytes for weight in checkpoint["model"].values())
-        return self.world.device.type != "cpu" or size < _COPY_LIMIT
-
-    def _write(self, checkpoint: Checkpoint, names: list[str], keep_last: int) -> None:
-        folder = self.current
-        self._write_config(checkpoint["settings"])
-        with replacing(folder / names[0]) as file:
-            torch.save(checkpoint, file)
-        for name in names[1:]:
-            link(folder / names[0], folder / name)
-
-    def _write_config(self, settings: Values) -> None:
-        lines = [f"{key} = {value!r}\n" for key, value in settings.items()]
-        with replacing(self.current / "config.py") as file:
-            file.write(CONFIG_HEADER + b"\n" + "".join(lines).encode())
+CHECKPOINT_NAME = re.compile(r"(latest|best|recent_\d{8,}|snapshot_\d{8,})\.pt")
+STAGING = ".replacement"  # the folder within a run where its replacement grows
+VERDICT = "verdict.json"  # in that folder, once it is to take over: what becomes of each old checkpoint
+BRANCH = "branched_from"
+_READY = STAGING + ".ready"  # its name once the way is clear
+_ROOT = Path(__file__).parents[2]
 
 
-def _on_cpu(value: object, copy: bool, done: dict[tuple, torch.Tensor]) -> object:
-    """So that the file opens on any machine. Tied weights stay one tensor."""
-    if isinstance(value, dict):
-        return {key: _on_cpu(item, copy, done) for key, item in value.items()}
-    if not isinstance(value, torch.Tensor):
-        return value
-    identity = (value.data_ptr(), value.shape, value.stride())
-    if identity not in done:
-        done[identity] = value.to("cpu", copy=copy)
-    return done[identity]
+def checkpoints_in(folder: Path) -> list[Path]:
+    """The files with a checkpoint's name: latest.pt first, and numbered ones newest first."""
+    files = sorted((file for file in folder.glob("*.pt") if CHECKPOINT_NAME.fullmatch(file.name)), reverse=True)
+    return sorted(files, key=lambda file: file.name != "latest.pt")
+
+
+def peek(file: Path) -> Checkpoint | None:
+    with suppress(DamagedCheckpoint):
+        return read_checkpoint(file, peek=True)
+    return None
+
+
+def take_over(folder: Path) -> None:
+    """Carry out a replacement's verdict, and move it in. After a kill, calling this again finishes the work."""
+    if (folder / STAGING / VERDICT).exists():
+        verdict = json.loads((folder / STAGING / VERDICT).read_bytes())
+        old = [file for file in checkpoints_in(folder) if file.name in verdict]
+        set_aside([file for file in old if verdict[file.name] != "delete"], "another run takes their place")
+        for file in [*old, *(folder / name for name in ("finished", "wandb_id", BRANCH))]:
+            file.unlink(missing_ok=True)
+        for record in _code_records(folder):
+            shutil.rmtree(record)
+        os.replace(folder / STAGING, folder / _READY)
+    if (folder / _READY).exists():
+        for file in [file for file in (folder / _READY).rglob("*") if file.is_file() and file.name != VERDICT]:
+            target = folder / file.relative_to(folder / _READY)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(file, target)
+        shutil.rmtree(folder / _READY)
+        remove_unused_shards(folder)
+
+
+def set_aside(files: list[Path], reason: str) -> None:
+    """Move checkpoints to a new folder set_aside/N, with copies of the log and the code: a run of their own."""
+    if not files:
+        return
+    folder = files[0].parent
+    place = next(place for n in itertools.count(1) if not (place := folder / "set_aside" / str(n)).exists())
+    place.mkdir(parents=True)
+    copy_records(folder, place, up_to=math.inf)
+    for file in files:
+        link_shards(file, place)
+        os.replace(file, place / file.name)
+    note(f"moved {', '.join(file.name for file in files)} to {place}: {reason}")
+
+
+def copy_records(folder: Path, target: Path, up_to: float) -> None:
+    for name in ("config.py", "metrics.jsonl"):
+        if (folder / name).is_file():
+            shutil.copyfile(folder / name, target / name)
+    for record in _code_records(folder):
+        if int(record.name) <= up_to:
+            shutil.copytree(record, target / "code" / record.name)
+
+
+def link_shards(file: Path, folder: Path) -> None:
+    """A sharded checkpoint keeps its tensors beside it, so they must go where it goes."""
+    saved = peek(file)
+    if saved and "shards" in saved:
+        (folder / saved["shards"]).mkdir(parents=True, exist_ok=True)
+        for shard in (file.parent / saved["shards"]).glob("*"):
+            link(shard, folder / saved["shards"] / shard.name)
+
+
+def remove_unused_shards(folder: Path) -> None:
+    """Those that no checkpoint in the folder needs, whatever the user has called it."""
+    if ours := [path for path in folder.glob("shards/*") if re.fullmatch(r"\d{8,}-[0-9a-f]{8}", path.name)]:
+        needed = {saved.get("shards") for file in folder.glob("*.pt") if (saved := peek(file))}
+        for path in ours:
+            if f"shards/{path.name}" not in needed:
+                shutil.rmtree(path)
+
+
+def cut_log(path: Path, step: int) -> None:
+    """From `step` on, the lines will be logged again."""
+    path.touch()
+    with replacing(path) as file, open(path, "rb") as lines:
+        for line in lines:
+            if (match := re.match(rb'\{"step": (\d+).*\}\r?\n', line)) and int(match[1]) < step:
+                file.write(line)
+
+
+def record_code(folder: Path, step: int, variants: list[str]) -> None:
+    """The source, its commit and changes, and the packages: into code/STEP, unless the latest record says the same."""
+    sources = ["model.py", "train.py", *(f"variants/{name}.py" for name in variants)]
+    about = {"commit": _git("rev-parse", "HEAD").decode().strip() or None, "python": platform.python_version()}
+    about |= {"torch": torch.__version__, "numpy": version("numpy"), "sentencepiece": version("sentencepiece")}
+    files = {name: (_ROOT / name).read_bytes() for name in sources}
+    files |= {"changes.diff": _git("diff", "HEAD"), "about.json": json.dumps(about, indent=1).encode()}
+    latest = max(_code_records(folder), default=folder / "code")
+    if not all((latest / name).is_file() and (latest / name).read_bytes() == data for name, data in files.items()):
+        for name, data in files.items():
+            path = folder / "code" / f"{step:08d}" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
+
+
+def _code_records(folder: Path) -> list[Path]:
+    records = [about.parent for about in folder.glob("code/*/about.json")]
+    return [record for record in records if re.fullmatch(r"\d{8,}", record.name)]
+
+
+def _git(*arguments: str) -> bytes:
+    if (_ROOT / ".git").exists():
+        with suppress(OSError):
+            return subprocess.run(["git", "-C", _ROOT, *arguments], capture_output=True).stdout
+    return b""

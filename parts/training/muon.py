@@ -1,13 +1,16 @@
 """Muon (Jordan et al., 2024): momentum, orthogonalised, for the hidden matrices, and AdamW for the rest."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.adamw import adamw
 
 Group = dict[str, Any]  # as torch has them: "params", and options of any type
@@ -36,7 +39,7 @@ def orthogonalise_squares(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     return orthogonalise(squares, dtype).reshape(count, -1, columns)[:, :rows] * (columns / rows) ** 0.5
 
 
-def _in_shares(work: Callable[[Tensor], Tensor], matrices: Tensor, rows: int) -> Tensor:
+def _in_shares(work: Callable[[Tensor], Tensor], matrices: Tensor) -> Tensor:
     """work(matrices), where every process has them all and so need do only its share."""
     if not dist.is_initialized():
         return work(matrices)
@@ -46,6 +49,22 @@ def _in_shares(work: Callable[[Tensor], Tensor], matrices: Tensor, rows: int) ->
     results = [torch.empty_like(mine) for _ in range(size)]
     dist.all_gather(results, mine)
     return torch.cat(results)[:count]
+
+
+def _on_shards(work: Callable[[Tensor], Tensor], shards: Tensor, rows: int, mesh: DeviceMesh) -> Tensor:
+    """The same, where each has some rows of all matrices. They trade those for all rows of some, and back."""
+    group, size = mesh.get_group(mesh.ndim - 1), mesh.size(-1)
+
+    def trade(parts: Tensor) -> Tensor:  # (processes, ...)
+        received = torch.empty_like(parts := parts.contiguous())
+        dist.all_to_all_single(received, parts, group=group)
+        return received
+
+    count, own_rows, rows_each = len(shards), shards.size(1), math.ceil(rows / size)
+    padded = F.pad(shards, (0, 0, 0, rows_each - own_rows, 0, -count % size))
+    matrices = trade(padded.unflatten(0, (size, -1))).transpose(0, 1).flatten(1, 2)  # (count / size, rows, columns)
+    results = F.pad(work(matrices[:, :rows]), (0, 0, 0, size * rows_each - rows))
+    return trade(results.unflatten(1, (size, -1)).transpose(0, 1)).flatten(0, 1)[:count, :own_rows]
 
 
 def _local(tensor: Tensor) -> Tensor:
@@ -64,7 +83,6 @@ class Muon(torch.optim.Optimizer):
     def __init__(self, groups: list[Group], momentum: float, betas: tuple[float, float], dtype: torch.dtype) -> None:
         super().__init__(groups, {"momentum": momentum, "betas": betas, "eps": 1e-8, "muon": False, "fused": True})
         self.dtype = dtype
-        self.share_work: Callable[[Callable[[Tensor], Tensor], Tensor, int], Tensor] = _in_shares
 
     # torch's own versions of these two import the compiler, which takes a fifth of a short run's time.
     def add_param_group(self, param_group: Group) -> None:
@@ -102,8 +120,9 @@ class Muon(torch.optim.Optimizer):
         averages = torch.stack(stored).lerp_(gradients, go * (1 - momentum))
         torch._foreach_copy_(stored, averages.unbind())
         nesterov = gradients.lerp_(averages, momentum)
-        work = orthogonalise_squares if group.get("split") else orthogonalise
-        directions = self.share_work(lambda matrices: work(matrices, self.dtype), nesterov, rows)
+        work = partial(orthogonalise_squares if group.get("split") else orthogonalise, dtype=self.dtype)
+        mesh = getattr(weights[0], "device_mesh", None)
+        directions = _in_shares(work, nesterov) if mesh is None else _on_shards(work, nesterov, rows, mesh)
         updates = nesterov.copy_(directions).mul_(go * -lr * max(1, rows / columns) ** 0.5)
         local_weights = [_local(weight) for weight in weights]
         if group["weight_decay"]:

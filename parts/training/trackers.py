@@ -1,55 +1,84 @@
 """TensorBoard and Weights & Biases. A tracker that fails is dropped with a warning, and training goes on."""
 
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from configurator import Values
 from parts.errors import import_extra, note
-from parts.training.folder import RunFolder
+from parts.training.run import Run, stored_settings
+
+if TYPE_CHECKING:
+    from train import Settings
 
 
 class _TensorBoard:
-    def __init__(self, folder: RunFolder, settings: Values, step: int) -> None:
-        library = import_extra("torch.utils.tensorboard", "--tensorboard_log", package="tensorboard")
-        self.writer = library.SummaryWriter(folder.path / "tensorboard", purge_step=step)  # hides steps that are redone
+    def __init__(self, cfg: "Settings", run: Run) -> None:
+        self.library = import_extra("torch.utils.tensorboard", "--tensorboard_log", package="tensorboard")
+        self.run, self.first_step, self.writer = run, run.progress.step, None
+        self.waiting: list[dict[str, float]] = []
 
-    def write(self, record: dict[str, float]) -> None:
-        for key in record.keys() - {"step"}:
-            self.writer.add_scalar(key, record[key], record["step"])
+    def write(self, *records: dict[str, float]) -> None:
+        self.waiting += records
+        if self.run.is_staged:  # the curves in the folder are still another run's
+            return
+        # purge_step hides the steps that are done again.
+        writer = self.writer or self.library.SummaryWriter(self.run.path / "tensorboard", purge_step=self.first_step)
+        for record in self.waiting:
+            for key in record.keys() - {"step"}:
+                writer.add_scalar(key, record[key], record["step"])
+        self.writer, self.waiting = writer, []
 
     def close(self, failed: bool) -> None:
-        self.writer.close()
+        self.write()
+        if self.writer:
+            self.writer.close()
 
 
 class _WeightsAndBiases:
-    def __init__(self, folder: RunFolder, settings: Values, step: int) -> None:
-        wandb, id_file = import_extra("wandb", "--wandb_log"), folder.current / "wandb_id"
+    """It gets the metrics and the settings, with each path cut to its last name, and nothing about the machine."""
+
+    def __init__(self, cfg: "Settings", run: Run) -> None:
+        wandb, id_file = import_extra("wandb", "--wandb_log"), run.current / "wandb_id"
         if not (id_file.is_file() and id_file.read_text()):
             id_file.write_text(uuid.uuid4().hex[:12])
-        name = settings["wandb_run_name"] or folder.path.resolve().name
+        private = wandb.Settings(x_disable_meta=True, disable_git=True, disable_code=True, console="off", host="wrenlm")
         self.run = wandb.init(
-            project=settings["wandb_project"], name=name, id=id_file.read_text(), resume="allow", dir=folder.path
+            project=cfg.wandb_project,
+            name=cfg.wandb_run_name or run.path.resolve().name,
+            id=id_file.read_text(),
+            resume="allow",
+            dir=run.path,
+            settings=private,
         )
-        self.run.config.update(settings, allow_val_change=True)
+        self.run.config.update(_without_folders(stored_settings(cfg)), allow_val_change=True)
         self.run.define_metric("*", step_metric="step")  # its own counter cannot go back, as a resume may
 
     def write(self, record: dict[str, float]) -> None:
-        self.run.log(record)
+        self.run.log({re.sub(r"/.*[/\\]", "/", key): value for key, value in record.items()})  # as val_loss/PATH
 
     def close(self, failed: bool) -> None:
         self.run.finish(exit_code=int(failed))
 
 
+def _without_folders(value: object) -> object:
+    if isinstance(value, dict):
+        return {_without_folders(key): _without_folders(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_folders(item) for item in value]
+    return re.split(r"[/\\]", value.rstrip("/\\"))[-1] if isinstance(value, str) else value
+
+
 class Trackers:
-    def __init__(self, folder: RunFolder, settings: Values, step: int) -> None:
+    def __init__(self, cfg: "Settings", run: Run) -> None:
         self.active: dict[str, _TensorBoard | _WeightsAndBiases] = {}
-        if settings["tensorboard_log"]:
+        if cfg.tensorboard_log:
             with self._dropped_on_failure("tensorboard"):
-                self.active["tensorboard"] = _TensorBoard(folder, settings, step)
-        if settings["wandb_log"]:
+                self.active["tensorboard"] = _TensorBoard(cfg, run)
+        if cfg.wandb_log:
             with self._dropped_on_failure("wandb"):
-                self.active["wandb"] = _WeightsAndBiases(folder, settings, step)
+                self.active["wandb"] = _WeightsAndBiases(cfg, run)
 
     def write(self, record: dict[str, float]) -> None:
         for name, tracker in list(self.active.items()):
