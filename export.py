@@ -14,8 +14,8 @@ from configurator import configure
 from model import Transformer
 from parts.assembly import import_variants, variant_names
 from parts.checkpoint import model_of, open_checkpoint
-from parts.errors import UserError, note, run_script
-from parts.interop import export_gguf, export_hf, export_llama2c
+from parts.errors import UserError, import_extra, note, run_script
+from parts.interop import export_code, export_gguf, export_hf, export_llama2c
 from parts.interop.architecture import Architecture
 from parts.interop.card import model_card
 from parts.interop.exporting import Export, refuse
@@ -36,12 +36,15 @@ class Settings:
     format: Literal["hf", "gguf", "llama2c"] = "hf"  # for transformers, llama.cpp or llama2.c's run.c
     out: str = ""  # a folder for hf, otherwise a file; gguf also writes NAME.Modelfile, and llama2c NAME.tokenizer.bin
     dtype: Literal["f32", "f16", "q8_0"] = "f32"  # of the weights; f16 is for hf and gguf, q8_0 for gguf
+    with_code: bool = False  # for hf: put model.py and the variants in the folder, so that any model can be exported
     ollama: bool = True  # a gguf must run in Ollama too, and gets a Modelfile; False is for llama.cpp alone
     overwrite: bool = False  # replace files that have this export's names; never a run's or a dataset's
 
     def __post_init__(self) -> None:
         if not self.out:
             raise ValueError("say where the export goes, with --out=PATH")
+        if self.with_code and self.format != "hf":
+            raise ValueError("only --format=hf can carry code")
 
 
 def _merge_variants(model: Transformer, variants: str) -> list[str]:
@@ -87,7 +90,9 @@ def _weights(model: Transformer, architecture: Architecture, target: str) -> Wei
     return to_hf(weights, architecture)
 
 
-def _write_and_prove(cfg: Settings, model: Transformer, tokenizer: Tokenizer, variants: str, path: Path) -> float:
+def _write_as_known_architecture(
+    cfg: Settings, model: Transformer, tokenizer: Tokenizer, variants: str, path: Path
+) -> float:
     """Returns how far the logits of the written files are from the model's."""
     architecture = _architecture(model, variants, cfg.format)
     proof = Proof(model, architecture.max_context)
@@ -104,12 +109,21 @@ def _write_and_prove(cfg: Settings, model: Transformer, tokenizer: Tokenizer, va
     return proof.check_logits(written.logits(proof.tokens), "f16" if approximates else cfg.dtype)
 
 
+def _write_with_code(cfg: Settings, model: Transformer, tokenizer: Tokenizer, variants: str, path: Path) -> float:
+    import_extra("transformers", "--with_code")
+    proof = Proof(model, model.config.max_context)
+    export_code.write(model, _merge_variants(model, variants), tokenizer, cfg.dtype, path)
+    return proof.check_logits(export_code.logits_elsewhere(path, proof.tokens), cfg.dtype)
+
+
 def _is_a_runs_or_datasets(target: Path, out: Path) -> bool:
     """An export may lie in such a folder too: it has a suffix that their own files lack, or a folder to itself."""
     if target.suffix in (".gguf", ".Modelfile"):
         return False
     in_dataset = any((target.parent / mark).exists() for mark in ("meta.json", "train.bin"))
     if in_dataset or target.suffix == ".pt" or re.fullmatch(r"data\d+\.bin|(.*_)?(train|val)(_.*)?\.bin", target.name):
+        return True
+    if target.suffix == ".py" and (target.parent / "train.py").exists():  # the code that a run needs to open
         return True
     runs = [folder for folder in target.parents if (folder / "latest.pt").exists() or (folder / "best.pt").exists()]
     return any(target.is_relative_to(run / "code") or (target == out and out.suffix != ".bin") for run in runs)
@@ -145,9 +159,10 @@ def main() -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export", dir=out.parent) as staging:  # so a failure leaves nothing
         path = Path(staging, out.name)
-        difference = _write_and_prove(cfg, model, tokenizer, saved["settings"]["variants"], path)
+        write = _write_with_code if cfg.with_code else _write_as_known_architecture
+        difference = write(cfg, model, tokenizer, saved["settings"]["variants"], path)
         if cfg.format == "hf":
-            (path / "README.md").write_text(model_card(out.name, saved, model, tokenizer, False), "utf-8")
+            (path / "README.md").write_text(model_card(out.name, saved, model, tokenizer, cfg.with_code), "utf-8")
         _move_in(Path(staging), out, cfg.overwrite)
     note(f"read back, these files give the model's logits to within {difference:.2g}")
 

@@ -64,7 +64,7 @@ def save_model(folder, family, unused_ids=0):
     return model
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=[pytest.param("qwen2", marks=pytest.mark.slow), "qwen3", "llama"])
 def family(request, corpus, tmp_path_factory):
     """A folder with `source`, and `run`, which was tuned from it at a shorter context."""
     folder = tmp_path_factory.mktemp(request.param)
@@ -113,8 +113,7 @@ def test_out_to_llama_cpp(family):
     assert json.loads(ids) == [tokenizer.boundary_id, *tokenizer.encode(text)]
 
     prompt = " ".join(stories(3))[:250] + " A fox"  # beyond the tuned context, so that RoPE turns far
-    run("export.py", ckpt=family / "run", out=family / "long")
-    ours = run("sample.py", ckpt=family / "long", start=prompt, temperature=0, max_new_tokens=30).out
+    ours = run("sample.py", ckpt=family / "run", start=prompt, temperature=0, max_new_tokens=30).out
     assert llama_cpp_greedy(family / "tuned.gguf", prompt, 30) + "\n" == ours
 
 

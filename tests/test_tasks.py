@@ -2,8 +2,10 @@
 
 import json
 
+import lm_eval
 import pytest
 from helpers import run, stories, write_jsonl
+from lm_eval.tasks import TaskManager
 
 from parts.checkpoint import load_model
 from parts.errors import UserError
@@ -49,20 +51,20 @@ def task_dir(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("num_fewshot", [None, 2])
-def test_scores_equal_lm_evals_own_on_the_export(trained, task_dir, tmp_path, capfd, num_fewshot):
-    import lm_eval
-    from lm_eval.tasks import TaskManager
-
+@pytest.mark.parametrize("num_fewshot, with_code", [(2, False), pytest.param(None, True, marks=pytest.mark.slow)])
+def test_scores_equal_lm_evals_own_on_the_export(
+    trained, task_dir, tmp_path, shared, capfd, monkeypatch, num_fewshot, with_code
+):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(shared / "modules"))
     ours = score_tasks(
         *load_model(str(trained)), list(TASKS), str(task_dir), limit=13, batch_size=4, num_fewshot=num_fewshot
     )
     printed = capfd.readouterr()
     assert printed.out == "" and "lose their start" in printed.err
-    run("export.py", ckpt=trained, out=tmp_path)
+    run("export.py", ckpt=trained, out=tmp_path, with_code=with_code)
     theirs = lm_eval.simple_evaluate(
         "hf",
-        {"pretrained": str(tmp_path)},
+        {"pretrained": str(tmp_path), "trust_remote_code": with_code},
         list(TASKS),
         device="cpu",
         limit=13,

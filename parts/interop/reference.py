@@ -152,7 +152,7 @@ class Proof:
         """That the written files give this model's logits, but for rounding. Returns the largest difference."""
         difference = float((logits - self.expected).abs().max())
         if not _agree(self.expected, logits, dtype):
-            way_out = "That is a fault in the exporter." if dtype == "f32" else "Use --dtype=f32."
+            way_out = "The files do not hold all that it computes with." if dtype == "f32" else "Use --dtype=f32."
             raise UserError(f"written as {dtype}, the model's logits are off by up to {difference:.3g}. {way_out}")
         return difference
 
