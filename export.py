@@ -38,6 +38,7 @@ class Settings:
     dtype: Literal["f32", "f16", "q8_0"] = "f32"  # of the weights; f16 is for hf and gguf, q8_0 for gguf
     with_code: bool = False  # for hf: put model.py and the variants in the folder, so that any model can be exported
     ollama: bool = True  # a gguf must run in Ollama too, and gets a Modelfile; False is for llama.cpp alone
+    allow_changed_model: bool = False  # use the weights although this code computes other logits from them
     overwrite: bool = False  # replace files that have this export's names; never a run's or a dataset's
 
     def __post_init__(self) -> None:
@@ -154,7 +155,7 @@ def main() -> None:
         raise UserError(f"{out} exists, and --format=hf writes a folder. Choose another --out.")
 
     saved = open_checkpoint(cfg.ckpt)
-    model, tokenizer = model_of(saved), load_tokenizer(**saved["tokenizer"])
+    model, tokenizer = model_of(saved, cfg.allow_changed_model), load_tokenizer(**saved["tokenizer"])
     del saved["model"]  # the model has a copy
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export", dir=out.parent) as staging:  # so a failure leaves nothing

@@ -208,8 +208,9 @@ def test_a_run_trained_by_other_code_is_refused(runs, tmp_path):
     model = load_model(str(runs("tied") / "latest.pt"))[0]
     model.head.register_forward_hook(lambda layer, inputs, logits: 2 * logits)
     torch.save(checkpoint | {"probe": model.probe()}, tmp_path / "fork.pt")
-    Process("export.py", ckpt=tmp_path / "fork.pt", out=tmp_path / "hf").is_refused()
+    Process("export.py", ckpt=tmp_path / "fork.pt", out=tmp_path / "hf").is_refused("--allow_changed_model")
     assert not (tmp_path / "hf").exists()
+    run("export.py", "--allow_changed_model", ckpt=tmp_path / "fork.pt", out=tmp_path / "hf")
 
 
 def test_weights_that_overflow_f16_are_refused(runs, tmp_path):

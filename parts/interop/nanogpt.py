@@ -45,7 +45,8 @@ def import_checkpoint(path: Path) -> Checkpoint | None:
             return None
         saved = torch.load(file, map_location="cpu", weights_only=True)
         args, config = saved["model_args"], saved.get("config", {})
-        weights = {name.removeprefix("_orig_mod."): tensor for name, tensor in saved["model"].items()}  # if compiled
+        # A compiled model's names have a prefix.
+        weights = {name.removeprefix("_orig_mod."): tensor.detach() for name, tensor in saved["model"].items()}
     except Exception:
         return None
     is_nanogpt = "transformer.wte.weight" in weights
