@@ -137,7 +137,7 @@ def check_probe(model: Transformer, saved: Checkpoint, allow_changed_model: bool
 
 
 def read_checkpoint(path: Path, peek: bool = False, mapped: bool = False) -> Checkpoint:
-    """With `peek`, the tensors are neither read nor checked. `mapped` ones are checked, and read only when used."""
+    """With `peek`, the large tensors are left out. `mapped` ones are checked, and read only when used."""
     while True:
         modified = path.stat().st_mtime_ns
         try:
@@ -145,7 +145,11 @@ def read_checkpoint(path: Path, peek: bool = False, mapped: bool = False) -> Che
             if not isinstance(saved, dict) or not saved.keys() >= {"format", "step", "model", "settings", "tokenizer"}:
                 raise DamagedCheckpoint(f"{path} is damaged, or is not a wrenlm checkpoint")
             saved = upgrade(saved | {"file": path})
-            return _with_shards(saved) if "shards" in saved and not peek else saved
+            if "probe" in saved:  # Windows cannot replace a file while any of it is mapped
+                saved["probe"] = saved["probe"].clone()
+            if peek:
+                return saved | {"model": None, "optimizer": None}
+            return _with_shards(saved) if "shards" in saved else saved
         except DamagedCheckpoint:
             if path.stat().st_mtime_ns == modified:  # or a run has saved again meanwhile, and removed those shards
                 raise

@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +13,7 @@ import filelock
 
 from parts.errors import UserError, note
 
-Checkpoint = dict[str, Any]  # train.py's `checkpoint` shows its keys; reading adds "file"
+Checkpoint = dict[str, Any]  # train.py shows its keys; reading adds "file"
 
 
 @contextmanager
@@ -25,7 +26,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, path)
+        _replace(partial, path)
     except (OSError, RuntimeError) as error:
         cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps the system's error
         if not isinstance(cause, OSError):
@@ -39,13 +40,22 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             partial.unlink()
 
 
+def _replace(source: Path, path: Path) -> None:
+    for _ in range(100):
+        try:
+            return os.replace(source, path)
+        except PermissionError:  # on Windows, while another program reads it: sample.py, or a virus scanner
+            time.sleep(0.2)
+    os.replace(source, path)
+
+
 def link(source: Path, path: Path) -> None:
     """Give the file `source` the further name `path`, in one step. Where links are impossible, copy it."""
     partial = path.with_name(path.name + ".tmp")
     partial.unlink(missing_ok=True)
     try:
         os.link(source, partial)
-        os.replace(partial, path)
+        _replace(partial, path)
     except OSError:
         with replacing(path) as file, open(source, "rb") as original:
             shutil.copyfileobj(original, file)

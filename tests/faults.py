@@ -120,6 +120,27 @@ def forbid_links():
     os.link = link
 
 
+def imitate_windows(out_dir):
+    """Few signals, and no way to move or replace a file that is open or mapped, here or for a moment elsewhere."""
+    for name in ("SIGUSR1", "SIGHUP", "SIGQUIT", "SIGKILL"):
+        delattr(signal, name)
+    del os.sysconf, os.fork
+    read_elsewhere = {"latest.pt", "best.pt"}
+
+    def audit(event, arguments):
+        if event not in ("os.rename", "os.remove") or str(out_dir) not in str(arguments[0]):
+            return
+        in_use = Path("/proc/self/maps").read_text().splitlines()
+        in_use += [os.path.realpath(descriptor) for descriptor in Path("/proc/self/fd").iterdir()]
+        for path in map(str, arguments[: 1 + (event == "os.rename")]):
+            assert path.endswith(".lock") or not any(line.endswith(path) for line in in_use), f"{path} is in use"
+        if event == "os.rename" and arguments[0].endswith(".tmp") and Path(arguments[1]).name in read_elsewhere:
+            read_elsewhere.remove(Path(arguments[1]).name)
+            raise PermissionError(13, "Access is denied")
+
+    sys.addaudithook(audit)
+
+
 def die_at_a_rename(count, word):
     """Just before the `count`th one whose paths hold `word`."""
     seen = itertools.count(1)

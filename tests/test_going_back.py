@@ -151,3 +151,12 @@ def test_a_long_log_is_not_held_in_memory_on_resume(copy):
     run("train.py", "--resume", out_dir=copy, max_iters=13)
     assert saved(copy)["progress"]["record"]["peak_memory_gb"] < usual + 0.05
     assert (copy / "metrics.jsonl").stat().st_size > 500_000 * len(lines[0])
+
+
+def test_resuming_going_back_and_replacing_work_by_the_rules_of_windows(dataset, whole, copy, tmp_path):
+    windows = faults.at_start(tmp_path, faults.imitate_windows, copy)
+    run("train.py", windows, resume_from=copy / "snapshot_00000004.pt", stop_after=6)
+    run("train.py", windows, "--resume", out_dir=copy)
+    assert_same_run(whole, copy)
+    train(dataset, copy, windows, "--overwrite", max_iters=4)
+    assert saved(copy)["step"] == 4

@@ -197,7 +197,9 @@ def test_too_little_text_gets_advice(dataset, reference, tmp_path):
         tokenizer=dataset,
         val_fraction=0.2,
     )
-    process = train(tmp_path / "data", tmp_path / "run", max_iters=200, eval_interval=40, log_interval=0)
+    process = train(
+        tmp_path / "data", tmp_path / "run", max_iters=200, eval_interval=20, schedule="constant", log_interval=0
+    )
     assert "may be memorised" in process.err and "val_loss rests on" in process.err
     assert re.search("is memorising|far worse than the best", process.out)
 

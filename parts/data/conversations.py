@@ -1,11 +1,12 @@
 """Conversations as tokens: which of them are scored, and how they fill windows."""
 
+import math
 import zlib
 from bisect import bisect_left, insort
 
 import numpy as np
 
-from parts.data.shards import PAST_THE_END, Shard, Tokens, unscored
+from parts.data.shards import PAST_THE_END, Shard, Source, Tokens, unscored
 from parts.errors import UserError
 from parts.text.documents import Turn
 from parts.tokenizers import chat
@@ -139,3 +140,10 @@ def open_conversations(shards: list[Shard], tokenizer: Tokenizer, checksums: dic
     if not path.is_file() or zlib.crc32(stored := path.read_bytes()) != checksums[path.name]:
         raise UserError(f"{path} is missing or damaged. Copy it again, or prepare the dataset again with --overwrite.")
     return Conversations(shards, tokenizer, np.frombuffer(stored, "<i8").reshape(-1, 4))
+
+
+def context_for(sources: list[Source]) -> int:
+    """The power of two that holds nine in ten of their conversations whole, up to 2,048; or 0 if there are none."""
+    splits = [source.train for source in sources if isinstance(source.train, Conversations)]
+    lengths = np.concatenate([split.ends - split.starts for split in splits] or [[]])
+    return min(2048, 2 ** math.ceil(math.log2(np.quantile(lengths, 0.9)))) if len(lengths) else 0

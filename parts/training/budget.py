@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from configurator import Values
 
+KINDS = ("budget_minutes", "budget_flops")
 FLOPS_A_SECOND = 1e11  # a budget in FLOPs is the time that they would take on an imagined machine of this speed
 _SHAPE = ("n_layer", "n_head", "n_embd", "mlp_hidden", "block_size", "tie_embeddings")
 TIMED = (*_SHAPE, "batch_size", "gradient_accumulation_steps", "dropout", "compile")  # a step's time depends on these

@@ -146,9 +146,11 @@ class Run(AbstractContextManager):
         return base | {"source": {"name": first_name, "checksum": _checksum(base["model"])}}
 
     def _refuse_changed_base(self, name: str) -> None:
-        began_with = (self.origin and self.origin["source"] or {}).get("checksum")
-        is_here = any(Path(name).expanduser().glob("*")) or Path(name).expanduser().is_file()
-        if began_with and is_here and _checksum(open_checkpoint(name)["model"]) != began_with:
+        began_with = now = (self.origin and self.origin["source"] or {}).get("checksum")
+        if began_with and Path(name).expanduser().exists():
+            with suppress(UserError):  # the run no longer needs it
+                now = _checksum(open_checkpoint(name)["model"])
+        if now != began_with:
             raise UserError(
                 f"the base, {name}, has changed since the run in {self.path} began from it. To tune the new one, "
                 "choose another --out_dir or add --overwrite. --resume goes on with the run as it is."
@@ -348,8 +350,7 @@ def _read_state(file: Path) -> Checkpoint:
     saved = read_checkpoint(file, mapped=True)
     if "progress" not in saved:
         raise UserError(f"{file} holds a model but not the state of a run. Start from it with --init_from.")
-    # Windows cannot replace a file while any of it is mapped.
-    return {key: part if key in ("model", "optimizer") else copy.deepcopy(part) for key, part in saved.items()}
+    return saved
 
 
 def _checksum(weights: dict[str, torch.Tensor]) -> int:

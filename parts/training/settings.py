@@ -1,25 +1,18 @@
 """From train.py's command line to its one `cfg`: defaults <- the stored run <- a budget's choices <- files <- flags."""
 
-import gc
-import io
 import math
 import shlex
-from collections.abc import Callable
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from contextlib import suppress
 from dataclasses import MISSING, asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
-
-import numpy as np
-import torch
 
 from configurator import Values, build, check, marked, read_arguments, types_of
 from parts import assembly, devices
 from parts.checkpoint import existing_tokenizer, refuse_unknown_settings
 from parts.data.batches import Data, count_windows
-from parts.data.conversations import Conversations
+from parts.data.conversations import context_for
 from parts.data.datasets import open_blend
-from parts.data.mixture import Mixture
 from parts.data.shards import Source
 from parts.data.streams import StreamedData, StreamSource, open_streams
 from parts.distributed import join
@@ -30,7 +23,7 @@ from parts.tokenizers.base import Tokenizer
 from parts.tokenizers.chat import Message, encode_conversation
 from parts.tokenizers.loading import load_tokenizer, tokenizer_to_store, tokenizers_match
 from parts.training import budget
-from parts.training.pace import EXIT_SECONDS, Pace, Timing, fit_to_budget
+from parts.training.pace import Pace, Train, plan
 from parts.training.run import Run
 
 if TYPE_CHECKING:
@@ -38,12 +31,8 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 Once = Annotated[_T, "once"]  # a setting of one command, which is never stored
-Train = Callable[["Settings", Data, Run, Pace], None]  # train.py's loop, with which a budget tries its models
 
-_BUDGETS = ("budget_minutes", "budget_flops")
 _ONLY_NANOGPTS = ("always_save_checkpoint", "decay_lr", "bias", "eval_only", "backend")
-_FIRST_GUESS = {"cpu": 1.2e10, "mps": 1.5e11, "cuda": 4.5e12}  # of a process's speed. A better one only saves a round
-_SAVED_BYTES_PER_SECOND = 2e8
 _LITTLE_TEXT = 20_000  # tokens, from which a new model learns no language
 _MOST_EPOCHS = 40  # by default. The plain recipe then does nothing but memorise
 
@@ -71,23 +60,26 @@ def settle(schema: type["Settings"], train: Train) -> tuple["Settings", Data, Ru
         still_open = set() if cfg.resume else set(kept) - fixed.keys()
         values |= {key: value for key, value in run.stored["settings"].items() if key in still_open}
     elif has_a_plan:
-        values |= _planned(cfg, fixed, tokenizer, sources, run, train, pace)
+        chosen, pace = plan(cfg, fixed, tokenizer, sources, run, train)
+        values |= chosen
     else:
         values |= _suited_to_data(cfg, fixed, sources)
     cfg = _with_epochs(schema, values, sources)
 
     # 5. Whether all this suits the stored weights.
-    is_streamed = isinstance(sources[0], StreamSource)
-    data = (
-        StreamedData(tokenizer, sources, cfg, run.world, run.stored)
-        if is_streamed
-        else Data(tokenizer, sources, cfg, run.world)
-    )
+    data: Data
+    if isinstance(sources[0], StreamSource):
+        data = StreamedData(tokenizer, sources, cfg, run.world, run.stored)
+    else:
+        data = Data(tokenizer, sources, cfg, run.world)
     if run.stored:
         _check_continuation(cfg, data, run.stored, run)
     else:
         run.progress.eval_rows = cfg.eval_iters * cfg.batch_size
-        _check_fine_tuning(cfg, run.origin) if run.origin else _mention_little_text(sources)
+        if run.origin:
+            _check_fine_tuning(cfg, run.origin)
+        else:
+            _mention_little_text(sources)
     return cfg, data, run, pace
 
 
@@ -138,7 +130,7 @@ def _with_inherited(schema: type, given: Values, origin: Checkpoint, is_own: boo
     stored, fine_tunes = origin["settings"], given.get("init_from", "scratch") != "scratch"
     if "variants" in given:
         given = given | {"variants": _variants(stored["variants"], given["variants"], fine_tunes, is_own)}
-    for key in _BUDGETS:
+    for key in budget.KINDS:
         if is_own and given.get(key) and given[key] != (before := stored.get(key, 0)):
             raise UserError(
                 f"{origin['file'].parent} holds a run with {f'--{key}={before:g}' if before else 'no such budget'}, "
@@ -265,17 +257,10 @@ def _from_data(
     return found
 
 
-def _context_of_conversations(sources: list[Source]) -> int:
-    """The power of two that holds nine in ten of them whole, up to 2,048; or 0 if there are none."""
-    splits = [source.train for source in sources if isinstance(source.train, Conversations)]
-    lengths = np.concatenate([split.ends - split.starts for split in splits] or [[]])
-    return min(2048, 2 ** math.ceil(math.log2(np.quantile(lengths, 0.9)))) if len(lengths) else 0
-
-
 def _suited_to_data(cfg: "Settings", fixed: Values, sources: list[Source]) -> Values:
     """Where the plain defaults would do harm."""
     chosen: Values = {}
-    if "block_size" not in fixed and (context := _context_of_conversations(sources)) > cfg.block_size:
+    if "block_size" not in fixed and (context := context_for(sources)) > cfg.block_size:
         chosen = {"block_size": context, "batch_size": max(1, cfg.batch_size * cfg.block_size // context)}
     if not fixed.keys() & {"max_iters", "epochs"} and not isinstance(sources[0], StreamSource):
         tokens = _MOST_EPOCHS * sum(source.train.targets for source in sources)
@@ -293,86 +278,3 @@ def _mention_little_text(sources: list[Source]) -> None:
             f"  python prepare.py --input=YOUR_TEXT --tokenizer={model} --out_dir=data/finetune\n"
             f"  python train.py --init_from={model} --dataset=finetune --out_dir=out/finetune"
         )
-
-
-# What a budget, or a fine-tune, chooses.
-
-
-def _planned(
-    cfg: "Settings", fixed: Values, tokenizer: Tokenizer, sources: list[Source], run: Run, train: Train, pace: Pace
-) -> Values:
-    if set(budget.CHOICES) <= fixed.keys():
-        note("every setting is given, so there is nothing to choose")
-        return {}
-    fixed = {key: value for key, value in fixed.items() if value or key not in _BUDGETS}
-    if run.origin:  # its shape is fixed, even where the base names none
-        fixed = {key: getattr(cfg, key) for key in marked(type(cfg), "shape") - {"block_size"}} | fixed
-    situation, seconds, world = _situation(cfg, fixed, sources, run), budget.seconds_of(fixed), run.world
-    if seconds == math.inf:
-        chosen = budget.choose(situation)
-        note("\n".join(f"plan: {line}" for line in budget.explain(chosen, situation)))
-        return chosen
-
-    def seconds_left() -> float:
-        return seconds - max(world.gather(run.clock())) if cfg.budget_minutes else seconds
-
-    def time_steps(values: Values) -> Timing:
-        """A dry run of a moment: the real loop on the real data, so that every edit is timed or counted too."""
-        began, trial, laps = run.clock(), run.for_trial(), Pace(min(10, max(0.5, cfg.budget_minutes * 0.6)))
-        tried = build(type(cfg), values | {"dry_run": True, "stop_after": 0})
-        data = Data(tokenizer, sources, tried, world)
-        with redirect_stderr(io.StringIO()), redirect_stdout(io.StringIO()):  # the real run says all this again
-            train(tried, data, trial, laps)
-        if cfg.budget_flops:
-            return Timing(trial.progress.flops_per_token * data.tokens_per_step / budget.FLOPS_A_SECOND)
-        building = max(world.gather(laps.began - began)) * (0.4 if tried.compile else 1)  # the compiler has a cache
-        return Timing(
-            step=laps.step_seconds,
-            fixed=building + laps.step_seconds + EXIT_SECONDS,
-            batch=laps.step_seconds * 2 / 3 / tried.gradient_accumulation_steps,  # a third of training's, twice
-            save=12 * budget.matrix_weights(values, situation) / _SAVED_BYTES_PER_SECOND,
-            val_batches=sum(tokens.targets for tokens in data.val) / (tried.block_size * tried.batch_size),
-        )
-
-    chosen, situation, timing = fit_to_budget(situation, time_steps, seconds_left)
-    gc.collect()  # so that the trials count in neither the free memory nor the peak
-    if world.device.type == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(world.device)
-
-    values, lines = chosen | fixed, budget.explain(chosen, situation)
-    share = 1 + (timing.of_run(values) - seconds_left()) / seconds
-    if budget.epochs_of(values, situation) > 0.95 * budget.most_epochs(situation) and share < 0.9:
-        lines.append(
-            f"it stops after about {share:.0%} of it, as more repeats of so little text would only memorise it"
-        )
-    elif not 0.8 < share < 1.2:
-        lines.append(f"with the settings that were given, the run will take about {share:.0%} of it")
-    note("\n".join(f"budget: {line}" for line in lines))
-    has_fixed_length = fixed.keys() & {"max_iters", "lr_decay_iters"} or cfg.epochs or cfg.curriculum
-    if cfg.budget_minutes and not has_fixed_length and values["schedule"] in ("wsd", "averaged"):
-        pace.keep_to(timing, budget.most_steps(values, situation), moves_evaluations="eval_interval" in chosen)
-    return chosen
-
-
-def _situation(cfg: "Settings", fixed: Values, sources: list[Source], run: Run) -> budget.Situation:
-    """Without a clock, it is the same for any processes on any device, and so is the run."""
-    world, has_clock = run.world, bool(cfg.budget_minutes)
-    shares = Mixture(cfg.dataset, cfg.curriculum, sources, [source.train.targets for source in sources]).shares
-    lengths = [math.inf if isinstance(source, StreamSource) else source.train.targets for source in sources]
-    in_use = [(max(1, length), share) for length, share in zip(lengths, shares, strict=True) if share]
-    context = run.origin["settings"]["max_context"] if run.origin else math.inf
-    return budget.Situation(
-        fixed=fixed,
-        seconds=budget.seconds_of(fixed) - (max(world.gather(run.clock())) if has_clock else 0),
-        speed=_FIRST_GUESS[world.device.type] * world.size if has_clock else budget.FLOPS_A_SECOND / 6.5,
-        fresh_tokens=min(length / share for length, share in in_use),
-        all_tokens=sum(lengths),
-        val_tokens=sum(source.val.targets for source in sources),
-        least_context=_context_of_conversations(sources),
-        longest_context=min(context, *(max(16, length // 4 if length < math.inf else length) for length, _ in in_use)),
-        vocab_size=fixed["vocab_size"],
-        processes=world.size if has_clock else 1,
-        on_cpu=world.device.type == "cpu" or not has_clock,
-        memory=min(world.gather(devices.total_memory(world.device))) if has_clock else math.inf,
-    )
