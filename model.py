@@ -173,17 +173,19 @@ def attend(q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float, at: sli
 
     The queries are the last T positions, unless a tensor `at` says where they are.
     """
+    shape, is_one_token = q.shape[:3], q.size(2) == 1
     groups = q.size(1) // k.size(1)
-    if groups > 1 and q.size(2) > 1:  # given unequal heads, a GPU may fall back to storing all T x T weights
+    if groups > 1 and not is_one_token:
         k, v = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1)
     if q.is_mps:  # torch 2.11 can misread permuted inputs there
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
     outputs = []
     for queries, keys, values, mask in _stretches(q, k, v, window, at):
-        is_causal = mask is None and queries.size(2) > 1
-        y = F.scaled_dot_product_attention(queries, keys, values, mask, dropout, is_causal, enable_gqa=True)
-        outputs.append(y)
-    return torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]
+        if is_one_token:  # the heads of a group stand as the queries of one head, so its keys are read only once
+            queries = queries.reshape(*k.shape[:2], groups, -1)
+        is_causal = mask is None and not is_one_token
+        outputs.append(F.scaled_dot_product_attention(queries, keys, values, mask, dropout, is_causal))
+    return (torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]).reshape(*shape, -1)
 
 
 _Stretch = tuple[Tensor, Tensor, Tensor, Tensor | None]

@@ -31,7 +31,7 @@ from train import Settings
 HEAD = "        return self.head(hidden)"
 EDITS = {
     "soft cap": [(HEAD, "        return 2 * (self.head(hidden) / 2).tanh()")],
-    "attention's scale": [("is_causal, enable_gqa=True)", "is_causal, enable_gqa=True, scale=1.0)")],
+    "attention's scale": [("dropout, is_causal)", "dropout, is_causal, scale=1.0)")],
     "head bias": [("config.vocab_size, config.init_std)", "config.vocab_size, config.init_std, bias=True)")],
     "relu squared": [("F.silu(gate) * up", "F.relu(gate) ** 2 * up")],
     "residual scale": [
@@ -150,8 +150,8 @@ def test_an_edit_to_the_call_of_attention_reaches_windows_bf16_and_decoding(data
         tmp_path,
         [
             (
-                "y = F.scaled_dot_product_attention(queries, keys, values,",
-                "y = F.scaled_dot_product_attention(queries, keys, 0 * values,",
+                "F.scaled_dot_product_attention(queries, keys, values,",
+                "F.scaled_dot_product_attention(queries, keys, 0 * values,",
             )
         ],
     )

@@ -263,7 +263,5 @@ def test_the_cpus_attention_gives_torchs_results_and_leaves_an_edited_call_to_to
     torch.testing.assert_close(
         *([y, *torch.autograd.grad(y, (q, k, v), upstream)] for y in (fast, plain)), atol=0.08, rtol=0
     )
-    edited = [
-        call(q, q, q, None, 0.0, True, scale=2.0, enable_gqa=True) for call in (F.scaled_dot_product_attention, torchs)
-    ]
+    edited = [call(q, q, q, None, 0.0, True, scale=2.0) for call in (F.scaled_dot_product_attention, torchs)]
     assert torch.equal(*edited)

@@ -12,6 +12,7 @@ to learn. The tables start at zero, and their own rates take effect with --optim
 """
 
 import math
+import warnings
 from dataclasses import dataclass
 
 import torch
@@ -19,7 +20,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model import IGNORE, Attention, Block, Context, Count, ModelConfig, Output, Shape, Transformer
-from parts.errors import note
 
 ORDER = 2  # after those that replace attention or the MLP, since it wraps them
 
@@ -177,7 +177,7 @@ class ScoreOwnCluster:
         if self.agrees is None:
             self.agrees = self._agrees_with_plain(hidden.size(-1))
             if not self.agrees:
-                note("the objective is not the clustered head's plain loss, so speedrun works out all the logits")
+                warnings.warn("the objective was edited, so speedrun works out all the logits", stacklevel=1)
         return self._score(hidden, targets) if self.agrees else self.plain(hidden, targets)
 
     def _score(self, hidden: Tensor, targets: Tensor) -> Output:

@@ -79,7 +79,7 @@ class FasterOnCpu(TorchFunctionMode):
 
 def _attention(*arguments: Any, **options: Any) -> Tensor:
     """In bf16, two matmuls and a softmax are 3 to 6 times as fast as torch's fused kernel."""
-    if len(arguments) != 6 or options != {"enable_gqa": True}:
+    if len(arguments) != 6 or options:
         return _TORCHS_ATTENTION(*arguments, **options)
     q, k, v, mask, dropout, is_causal = arguments
     is_plain = q.shape[:2] == k.shape[:2] and (
@@ -102,5 +102,5 @@ def speed_up_attention(device: torch.device, dtype: torch.dtype) -> None:
         return
     q, k, v = torch.randn(3, 1, 2, 260, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
     calls = [(q, k, v, None, 0.0, True), (q, k, v, torch.ones(260, 260, dtype=torch.bool).tril().triu(-9), 0.0, False)]
-    if all(torch.allclose(_attention(*call, enable_gqa=True), _TORCHS_ATTENTION(*call), atol=0.05) for call in calls):
+    if all(torch.allclose(_attention(*call), _TORCHS_ATTENTION(*call), atol=0.05) for call in calls):
         F.scaled_dot_product_attention = _attention
