@@ -99,6 +99,7 @@ def test_no_part_of_an_exchange_is_dropped(tmp_path):
     usual = {"instruction": "Add.", "output": "3"}
     path = save(tmp_path, [usual] * 300 + [usual | {"system": "Count.", "input": "1 2"}])
     assert read(path)[-1] == ("Count.", "Add.\n\n1 2", "3")
+    assert read(save(tmp_path, [KNOWN["exchanges"](*pair) for pair in PAIRS]), text_field="rounds") == PAIRS
     assert read(write_jsonl(tmp_path / "bare.jsonl", [messages(*pair) for pair in PAIRS])) == PAIRS
 
 
@@ -107,7 +108,7 @@ DOUBTFUL = {  # a record, and something that one of the offers must give
     "in a turn": (lambda q, a: {"messages": messages(q, a, musing=THOUGHT)}, lambda q, a: (q, f"{THOUGHT}\n\n{a}")),
     "left out": (lambda q, a: {"messages": messages(q, a, thinking=THOUGHT)}, lambda q, a: (q, a)),
     "beside turns": (lambda q, a: {"scene": THOUGHT, "chat": messages(q, a)}, lambda q, a: (THOUGHT, q, a)),
-    "options": (lambda q, a: {"Question": q, "opa": 3, "opb": 4, "Answer": "b"}, lambda q, a: (f"{q}\n\n3\n\n4", "b")),
+    "options": (lambda q, a: {"Question": q, "opa": 3, "opb": 3, "Answer": "b"}, lambda q, a: (f"{q}\n\n3\n\n3", "b")),
     "candidates": (lambda q, a: {"query": q, "candidates": ["x"], "answer": "x"}, None),
     "ordinals": (lambda q, a: {"question": q, "first": "x" * len(a), "answer": "first"}, None),
     "title": (lambda q, a: {"title": q, "body": a}, lambda q, a: (q, a)),

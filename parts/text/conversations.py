@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from parts.text.fields import BrokenRecord, Fields, Record, as_text, is_empty, name_of, names, value_at
+from parts.text.fields import BrokenRecord, Fields, Record, as_text, is_empty, is_prose, name_of, names, value_at
 
 _ROLES = dict.fromkeys(names("system developer"), "system")
 _ROLES |= dict.fromkeys(names("user human prompter customer"), "user")
@@ -89,7 +89,7 @@ def turns_of(record: Record, fields: Fields) -> list[Said]:
     """The conversation as far as there is something to learn; empty if all its replies are marked as bad."""
     turns = _all_turns(record, fields)
     if len(turns) > 1 and turns[0].role == turns[1].role == "system":  # given both as a field and as a turn
-        turns[:2] = [Said("system", _joined([turns[0].text, turns[1].text]))]
+        turns[:2] = [Said("system", "\n\n".join(dict.fromkeys(turn.text for turn in turns[:2])))]
     replies = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
     if not replies:
         raise BrokenRecord("the conversation has no reply")
@@ -161,8 +161,9 @@ def _alternating(value: object, path: str) -> list[Said]:
 
 
 def _joined(values: list) -> str:
-    """Each text once, since some datasets hold one under two names."""
-    return "\n\n".join({as_text(value, numbers_too=True): None for value in values})
+    """Prose stands once, since some datasets hold it under two names. Two options may be the same."""
+    texts = [as_text(value, numbers_too=True) for value in values]
+    return "\n\n".join([text for n, text in enumerate(texts) if not (text in texts[:n] and is_prose(text))])
 
 
 def _shared_parent(fields: Fields) -> str:

@@ -2,14 +2,10 @@
 
 import json
 import re
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
-from parts.errors import note
-
 Record = dict[str, object]
-
-note_once = cache(note)  # an input is read more than once
 
 
 class BrokenRecord(Exception):

@@ -13,6 +13,7 @@ import sysconfig
 from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import IO, cast
 
@@ -43,6 +44,7 @@ _TWO_JSON_LINES = re.compile(r"[{\[][^\n]*[}\]]\s*\n\s*[{\[]")
 _JSON_RECORD = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _MOST_NAMED = 20
 MAX_JSON_BYTES = 10**9  # a JSON document is held in memory, where it takes several times its size
+note_once = cache(note)  # an input is read more than once
 
 
 @dataclass

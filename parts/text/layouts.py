@@ -16,7 +16,7 @@ from parts.errors import UserError
 from parts.text import conversations
 from parts.text.conversations import Said, role_of, several_at, turn_list
 from parts.text.fields import BrokenRecord, Fields, Record, has_words, is_prose, leaves, name_of, names, value_at
-from parts.text.files import split_named
+from parts.text.files import note_once, split_named
 
 # The known layouts of an exchange: a prompt's names, and a reply's. Earlier rows and names are preferred.
 _PROMPTS = names("instruction prompt question query problem input user human context")
@@ -49,14 +49,17 @@ class Layout:
         self.encoded = [key for key in samples[0] if _holds_json([sample.get(key) for sample in samples])]
         self.samples = [self._decoded(sample) for sample in samples]
         self.values = _values_by_path(self.samples)
-        self.unused: dict[str, None] = {}
+        self.unused: list[str] = []
         asked = Fields(*([",".join(paths)] if ",".join(paths) in samples[0] and paths else paths for paths in asked))
         for paths in (*asked, labels[:1]):
             if any(paths) and not any(map(self._at, paths)):
                 raise UserError(f"{where} has no field {paths[0]}. Its fields are {', '.join(self.values):.1000}")
         if any(map(self._turns_at, asked.text)):
             asked = Fields(prompt=asked.text)
-        self.fields = asked if self.is_asked else self._conversation() or self._text(where)
+        known = self._conversation()
+        if known and len(asked.paths) == 1 and all(path.startswith(f"{asked.paths[0]}.") for path in known.paths):
+            asked = known  # a list of exchanges was named
+        self.fields = asked if self.is_asked else known or self._text(where)
         self.content = {path for path in self.values if self._holds_content(path)}
         self.switches = {p for p, v in self.values.items() if {str(x).lower() for x in v} == {"true", "false"}}
         self._holder = lru_cache(1000)(partial(conversations.holder_of, fields=self.fields))
@@ -135,6 +138,7 @@ class Layout:
             self._refuse(where, record, str(error), [fields])
         said = [turn.text for turn in content] if isinstance(content, list) else [content or ""]
         left: dict[str, None] = {}
+        named = len(self.unused)
         for path, value in leaves(record):
             name, holder = name_of(path), self._holder(path)
             if path in (holder, *self.labels, *fields.prompt) or (holder and name in conversations.TURN_KEYS):
@@ -149,11 +153,13 @@ class Layout:
             is_content = path in self.content or _is_loose_prose(path, value)
             if not self.is_asked and is_content and not _repeats(value, said):
                 left[path] = None
-            elif len(self.unused) < 30 and name not in conversations.ORDERS:
-                self.unused[path] = None
+            elif len(self.unused) < 30 and path not in self.unused and name not in conversations.ORDERS:
+                self.unused.append(path)
         if left:
             fault = f"{', '.join(fields.paths)} would be read, and {', '.join(left)} would be left out"
             self._refuse(where, record, fault, _ways_to_add(list(left), fields, record))
+        if self.unused[named:]:
+            note_once(f"not used: {', '.join(self.unused[named:])}")
         return content
 
     def _says_to_learn(self, path: str, value: object) -> bool | None:

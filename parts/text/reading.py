@@ -15,7 +15,7 @@ from parts.errors import UserError, note
 from parts.text import records
 from parts.text.conversations import turn_list, without_end_mark
 from parts.text.documents import SEPARATOR, Bookmark, Chunk, cut_document, excerpt, split_documents
-from parts.text.fields import BrokenRecord, Fields, Record, note_once, value_at
+from parts.text.fields import BrokenRecord, Fields, Record, value_at
 from parts.text.files import UNDECODABLE, InputFile, find_files, split_named
 from parts.text.hub import HubDataset
 from parts.text.layouts import Layout, read_with, split_field
@@ -173,8 +173,6 @@ class Reader:
             except BrokenRecord as fault:
                 self.reject(where, str(fault))
             yield from documents or [((), Chunk("", True))]
-        if layout and layout.unused:
-            note_once(f"not used: {', '.join(layout.unused)}")
 
     def _is_in_split(self, split: str, number: int) -> bool:
         file = self.files[number]

@@ -14,8 +14,16 @@ from pathlib import Path
 from parts.errors import UserError
 from parts.text.conversations import turn_list
 from parts.text.documents import excerpt
-from parts.text.fields import BrokenRecord, has_words, is_prose, leaves, name_of, names, note_once
-from parts.text.files import MAX_JSON_BYTES, InputFile, check_json_size, is_compressed, open_bytes, split_named
+from parts.text.fields import BrokenRecord, has_words, is_prose, leaves, name_of, names
+from parts.text.files import (
+    MAX_JSON_BYTES,
+    InputFile,
+    check_json_size,
+    is_compressed,
+    note_once,
+    open_bytes,
+    split_named,
+)
 from parts.text.layouts import SIDES, TEXTS
 
 MAX_RECORD_CHARS = 2**25
