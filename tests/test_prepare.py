@@ -33,6 +33,7 @@ from helpers import (
 import prepare
 from parts.data import validation
 from parts.data.datasets import FORMAT
+from parts.errors import UserError
 
 
 def meta_of(folder):
@@ -189,6 +190,22 @@ def test_a_dataset_that_was_made_with_the_last_releases_defaults_is_up_to_date(p
     meta["fingerprints"]["recipe"] = "ea8eed52219d19f7491ed6e8adb1eacf"  # as that release wrote it
     (tmp_path / "d" / "meta.json").write_text(json.dumps(meta))
     assert "up to date" in prepared(input=tmp_path / "a.txt")[2]
+
+
+def test_a_dataset_knows_when_its_read_function_has_changed(prepared, tmp_path):
+    source, config = write_jsonl(tmp_path / "a.jsonl", [{"x": text} for text in stories(30)]), tmp_path / "mine.py"
+    code = (
+        "_END = '!'\ndef tidy(text):\n    return text.upper() + _END\ndef read(record):\n    return tidy(record['x'])\n"
+    )
+    config.write_text(code)
+    train, val, _ = prepared(config, input=source)
+    assert sorted(train + val) == sorted(text.upper() + "!" for text in stories(30))
+    config.write_text(f"# a comment\nworkers = 1\n{code}")
+    assert "up to date" in prepared(config, input=source)[2]
+    for old, new in (("'!'", "'?'"), ("upper", "lower"), ("record['x']", "record['x'][1:]")):
+        config.write_text(code.replace(old, new))
+        with pytest.raises(UserError, match="other text or settings"):
+            prepared(config, input=source)
 
 
 def test_max_tokens_caps_the_training_split(corpus, tmp_path):

@@ -17,14 +17,16 @@ from helpers import Process, assert_same_run, column, metrics, run, saved, start
 
 from parts.data import streams
 from parts.data.datasets import open_dataset
+from parts.data.encoding import encode_chunk
 from parts.distributed import World
 from parts.text import hub
+from parts.text.documents import Chunk
 from train import Settings
 
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    """One of three Parquet files with a validation split, and one of a single JSON Lines file."""
+    """One of three Parquet files with a validation split, and others of a single JSON Lines file."""
     folder = tmp_path_factory.mktemp("sources")
     (folder / "web").mkdir()
     for seed, name in enumerate(["train-0", "train-1", "train-2", "validation"]):
@@ -32,7 +34,9 @@ def sources(tmp_path_factory):
             pyarrow.table({"text": stories(40, seed)}), folder / "web" / f"{name}.parquet", row_group_size=9
         )
     write_jsonl(folder / "maths" / "train.jsonl", [{"content": text.upper()} for text in stories(30, 7)])
-    return {"web": f"hf:{folder / 'web'}", "maths": f"hf:{folder / 'maths'}"}
+    for seed, name in enumerate(["many", "more"], 7):
+        write_jsonl(folder / name / "train.jsonl", [{"text": text} for text in stories(400, seed)])
+    return {name: f"hf:{folder / name}" for name in ("web", "maths", "many", "more")}
 
 
 def test_prepare_from_a_hub_dataset_equals_prepare_from_its_files(sources, tmp_path):
@@ -219,6 +223,37 @@ def test_ranks_are_disjoint_skip_validation_and_go_round_again(sources, dataset,
         seen += documents(np.array([*ids, 1]))
     seen += documents(held_out.read(np.array([0]), held_out.targets + 1)[0])
     assert sorted(seen) == sorted(stories(40, 0) + stories(40, 1) + stories(40, 2))
+
+
+@pytest.mark.parametrize("weights", [(1, 1), (3, 1)])
+@pytest.mark.parametrize(("size", "batch_size"), [(2, 2), (3, 3), (8, 8), (8, 3)])
+def test_the_processes_together_see_nearly_all_documents_in_one_pass(sources, dataset, weights, size, batch_size):
+    tokenizer, names, seen = open_dataset(str(dataset))[0], [sources["many"], sources["more"]], [[], []]
+    cfg = Settings(dataset=dict(zip(names, weights, strict=True)), batch_size=batch_size, block_size=32, eval_iters=1)
+    world = World(torch.device("cpu"))
+    opened = streams.open_streams(names, tokenizer, cfg, world, None)[1]
+    tokens = sum(len(tokenizer.encode(text)) + 1 for text in stories(400, 8))
+    steps = int(0.9 * tokens / 32 / batch_size * sum(weights) / weights[1])  # nine tenths of a pass over the second
+    for rank in range(size):
+        world = World(torch.device("cpu"), rank, size)
+        for source in opened:
+            source.stream.world = world
+        data = streams.StreamedData(tokenizer, opened, cfg, world, None)
+        batches = [batch for step in range(steps) for batch in data.read_step(step)]
+        for number, found in enumerate(seen):
+            rows = [batch.tokens[(batch.sources == number) & (batch.targets[:, 0] >= 0)] for batch in batches]
+            found += re.findall(r"The end \d+-\d+\.", tokenizer.decode(torch.cat(rows).flatten().tolist()))
+    for found in seen:
+        assert len(set(found)) > 0.85 * 400
+    assert len(seen[1]) - len(set(seen[1])) < 0.03 * 400
+
+
+def test_documents_encoded_together_get_the_ids_that_each_would_alone(dataset, monkeypatch):
+    monkeypatch.setattr(streams, "_BATCH_CHARS", 300)
+    tokenizer = open_dataset(str(dataset))[0]
+    documents = [[Chunk(text[:30], True), Chunk(text[30:], False)] for text in stories(20)]
+    alone = [np.concatenate([encode_chunk(tokenizer, chunk).tokens for chunk in each]).tolist() for each in documents]
+    assert [ids.tolist() for _, ids in streams._encoded(documents, tokenizer)] == alone
 
 
 @pytest.mark.slow

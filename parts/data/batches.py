@@ -125,7 +125,7 @@ class Data:
         """Each process takes every world.size-th row, so any number of them sees the same rows."""
         before, after = self.rows_before(step), self.rows_before(step + 1)
         origins = np.repeat(np.arange(len(before)), np.subtract(after, before))
-        mine = np.arange(self.rows_per_step) % self.world.size == self.world.rank
+        mine = (np.arange(self.rows_per_step) + self.rotation(step)) % self.world.size == self.world.rank
         drawn = [self.draw(i, before[i], after[i], mine[origins == i]) for i in sorted(set(origins[mine].tolist()))]
         rows, origins, size = np.concatenate(drawn) if drawn else np.zeros(0), origins[mine], self.rows_per_pass
         pin, batches = self.world.device.type == "cuda", []
@@ -133,6 +133,10 @@ class Data:
             batch = Batch.of(rows[i : i + size], origins[i : i + size], pin) if i < len(rows) else None
             batches.append(batch or Batch.without_targets(self.cfg.block_size))
         return batches
+
+    def rotation(self, step: int) -> int:
+        """By how many processes the dealing of the rows is turned. Any process can read any row of a shard."""
+        return 0
 
     def rows_before(self, step: int) -> list[int]:
         """How many rows each source has given before `step`."""

@@ -2,15 +2,14 @@
 
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from parts.data.batches import Batch, Data
-from parts.data.encoding import encode_chunk
-from parts.data.shards import Source, Tokens
+from parts.data.shards import Source, Tokens, token_type
 from parts.data.validation import Document
 from parts.distributed import World
 from parts.errors import UserError, note
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
     from train import Settings
 
 _BLOCK_TOKENS = 2**17  # documents are shuffled within blocks of this size, which a resume can rebuild
+_BATCH_CHARS = 2**18  # are encoded at once
 _GOLDEN_RATIO = 0.6180339887498949  # its multiples spread evenly over 0 to 1, however few are taken
 
 
@@ -38,8 +38,20 @@ def _documents(chunks: Iterator[Chunk]) -> Iterator[list[Chunk]]:
     return (list(group) for _, group in itertools.groupby(chunks, key=lambda chunk: chunk.bookmark[:2]))
 
 
-def _encode(document: list[Chunk], tokenizer: Tokenizer) -> np.ndarray:
-    return np.concatenate([encode_chunk(tokenizer, chunk).tokens for chunk in document])
+def _encoded(documents: Iterable[list[Chunk]], tokenizer: Tokenizer) -> Iterator[tuple[list[Chunk], np.ndarray]]:
+    """Each document with its tokens, the boundary first."""
+    documents, dtype = iter(documents), token_type(tokenizer.vocab_size)
+    boundary = np.array([] if tokenizer.boundary_id is None else [tokenizer.boundary_id], dtype)
+    while True:
+        batch, chars = [], 0
+        while chars < _BATCH_CHARS and (document := next(documents, None)):
+            batch.append(document)
+            chars += sum(len(chunk.text) for chunk in document)
+        if not batch:
+            return
+        for document, start in zip(batch, tokenizer.encode_documents([each[0].text for each in batch]), strict=True):
+            rest = [tokenizer.encode(chunk.text, starts_document=False) for chunk in document[1:]]
+            yield document, np.concatenate([boundary, start, *rest]).astype(dtype)
 
 
 class _Stream:
@@ -55,15 +67,16 @@ class _Stream:
         """Every tenth of the first documents is validation. Some of the others stand for the training split."""
         tokens: dict[str, list[np.ndarray]] = {"train": [], "val": []}
         counts, sizes = {"train": 0, "val": 0}, {"train": 0.0, "val": 0.0}
-        for number, document in enumerate(_documents(self.reader.chunks())):
+        files = (_encoded(_documents(self.reader.chunks_of_file(file)), self.tokenizer) for file in self.reader.parts)
+        for number, (document, ids) in enumerate(itertools.chain.from_iterable(files)):
             if document[0].turns:
                 raise UserError(f"{self.name} holds conversations, which are not streamed. Give it to prepare.py.")
             if number % 10 == 0:
                 self.held_out.add(Document.of(document[0]).identity)
             split = "val" if Document.of(document[0]).identity in self.held_out else "train"
             if counts[split] <= wanted_tokens:
-                tokens[split].append(_encode(document, self.tokenizer))
-                counts[split] += len(tokens[split][-1])
+                tokens[split].append(ids)
+                counts[split] += len(ids)
                 sizes[split] += sum(len(chunk.text.encode()) for chunk in document)
             if min(counts.values()) > wanted_tokens:
                 break
@@ -107,7 +120,7 @@ class _Stream:
         if count < size:
             return [_Share(file, rank / size, (rank + 1) / size) for file in files]
         if size == 1 or not self.reader.hub:
-            return [_Share(file) for file in files[rank::size]]
+            return [_Share(file) for file in files]
         sizes = self.reader.hub.file_sizes
         my_start, my_end = sum(sizes) * rank // size, sum(sizes) * (rank + 1) // size
         shares, start = [], 0
@@ -140,15 +153,16 @@ class _Stream:
 
     def _blocks_of(self, share: _Share, start: int) -> Iterator[tuple[int, list[np.ndarray]]]:
         """Each block's documents, with the number of the document from which reading gives it again."""
+        documents = _documents(self.reader.chunks_of_file(share.file, start))
+        mine = (each for each in documents if share.low <= self._lot(each[0].bookmark[1]) < share.high)
+        for_training = (each for each in mine if Document.of(each[0]).identity not in self.held_out)
         block, block_tokens = [], 0
-        for document in _documents(self.reader.chunks_of_file(share.file, start)):
-            number = document[0].bookmark[1]
-            if share.low <= self._lot(number) < share.high and Document.of(document[0]).identity not in self.held_out:
-                block.append(_encode(document, self.tokenizer))
-                block_tokens += len(block[-1])
+        for document, ids in _encoded(for_training, self.tokenizer):
+            block.append(ids)
+            block_tokens += len(ids)
             if block_tokens >= _BLOCK_TOKENS:
                 yield start, block
-                block, block_tokens, start = [], 0, number + 1
+                block, block_tokens, start = [], 0, document[0].bookmark[1] + 1
         if block:
             yield start, block
 
@@ -201,6 +215,13 @@ class StreamedData(Data):
         for stream, place in zip(self.streams, everyone[world.rank], strict=False):
             stream.seek(place)
         self.places = {saved["step"] if saved else 0: everyone[world.rank]}  # by step, since reading runs ahead
+
+    def rotation(self, step: int) -> int:
+        """A process reads only its own share of a source, so all must take turns at each source's rows.
+
+        Turning by one at each step could fall in with the period of the weights. The golden ratio has none.
+        """
+        return int(step * _GOLDEN_RATIO % 1 * self.world.size)
 
     def draw(self, source: int, first: int, end: int, mine: np.ndarray) -> np.ndarray:
         return np.stack([self.streams[source].row(self.cfg.block_size + 1) for _ in range(mine.sum())])

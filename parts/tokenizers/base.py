@@ -77,6 +77,10 @@ class Tokenizer:
                 ids += self.encode_stretch(part, starts_document, after_special=index > 0)
         return np.array(ids, np.int32)
 
+    def encode_documents(self, texts: list[str]) -> list[np.ndarray]:
+        """Many at once, which a kind may do on several cores."""
+        return [self.encode(text) for text in texts]
+
     def encode_text(self, text: str, starts_document: bool) -> np.ndarray:
         raise NotImplementedError
 

@@ -62,6 +62,9 @@ class HuggingFaceTokenizer(Tokenizer):
         encoder.encode_special_tokens = True  # in a text, "<s>" is three characters
         return encoder
 
+    def encode_documents(self, texts: list[str]) -> list[np.ndarray]:
+        return [np.array(each.ids, np.int32) for each in self._encoder.encode_batch(texts, add_special_tokens=False)]
+
     def encode_text(self, text: str, starts_document: bool) -> np.ndarray:
         if self.dummy_prefix and not starts_document:  # a newline takes the prefix, and merges with nothing after it
             return self.encode("\n" + text)[len(self.encode("\n")) :]
