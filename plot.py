@@ -130,6 +130,7 @@ def _picture(groups: list[Group], metrics: list[str], x: str) -> "Figure":
     colours = _colours(len(groups))
     for metric, axes in panels.items():
         _draw_panel(axes, groups, colours, metric, by_flops=x == "flops")
+        axes.tick_params("x", which="minor", labelbottom=metric == large)  # they would collide on a small panel
     for metric in (large, metrics[-1]):
         panels[metric].set_xlabel("seconds" if x == "time" else x)
     _add_legend(figure, [group_name(group) for group in groups], colours)
