@@ -97,12 +97,12 @@ class Copies:
             return np.zeros(0, np.uint64)
         sums = np.zeros(len(text) + 1, np.uint64)
         np.cumsum(np.frombuffer(text.encode("utf-32-le"), "<u4") * self._inverses[: len(text)], out=sums[1:])
-        return (sums[_PASSAGE:] - sums[:-_PASSAGE]) * self._powers[_PASSAGE - 1 : len(text)] * np.uint64(_BASE)
+        return (sums[_PASSAGE:] - sums[:-_PASSAGE]) * self._powers[_PASSAGE - 1 : len(text)]
 
     def spans(self, text: str, document: Document, offset: int) -> Spans:
-        if offset == 0 and _is_among(np.array([document.identity], np.uint64), self.documents)[0]:
+        if offset == 0 and _is_among(np.uint64(document.identity), self.documents):
             return [(0, len(text))]
-        if not len(self.passages):
+        if len(text) < _PASSAGE or not len(self.passages):
             return []
         hashes = self._hashes(text[:CHUNK_CHARS])
         starts = np.flatnonzero(self._has_top_bits[(hashes >> self._shift).view(np.int64)])
@@ -113,7 +113,7 @@ class Copies:
         return spans
 
 
-def _is_among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+def _is_among(values: np.ndarray | np.uint64, ordered: np.ndarray) -> np.ndarray | np.bool_:
     return ordered.searchsorted(values, "right") > ordered.searchsorted(values, "left")
 
 
