@@ -32,7 +32,7 @@ from helpers import (
 
 import prepare
 from parts.data import validation
-from parts.data.datasets import FORMAT
+from parts.data.datasets import FORMAT, open_dataset
 from parts.errors import UserError
 
 
@@ -324,6 +324,8 @@ def test_ids_above_65535_are_stored_in_32_bits_trained_on_and_scored(tmp_path):
     assert (meta_of(tmp_path / "d")["format"], meta_of(tmp_path / "d")["dtype"]) == (FORMAT, "uint32")
     ids = np.fromfile(tmp_path / "d" / "train_00000.bin", "<u4").tolist()
     assert ids == [index for text in stories(60) for index in [0, *theirs.encode(text).ids]]
+    together = open_dataset(str(tmp_path / "d"))[0].encode_documents(stories(60))
+    assert [index for each in together for index in [0, *each.tolist()]] == ids
     train(tmp_path / "d", tmp_path / "run", max_iters=1, n_embd=8, eval_iters=1)
     stored = json.loads(run("evaluate.py", "--json", ckpt=tmp_path / "run").out)
     afresh = json.loads(run("evaluate.py", "--json", ckpt=tmp_path / "run", input=tmp_path / "v.txt").out)

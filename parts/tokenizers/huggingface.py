@@ -63,7 +63,8 @@ class HuggingFaceTokenizer(Tokenizer):
         return encoder
 
     def encode_documents(self, texts: list[str]) -> list[np.ndarray]:
-        return [np.array(each.ids, np.int32) for each in self._encoder.encode_batch(texts, add_special_tokens=False)]
+        encoded = self._encoder.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(each.ids, np.int32) for each in encoded]
 
     def encode_text(self, text: str, starts_document: bool) -> np.ndarray:
         if self.dummy_prefix and not starts_document:  # a newline takes the prefix, and merges with nothing after it
