@@ -183,7 +183,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float, at: sli
     for queries, keys, values, mask in _stretches(q, k, v, window, at):
         if is_one_token:  # the heads of a group stand as the queries of one head, so its keys are read only once
             queries = queries.reshape(*k.shape[:2], groups, -1)
-        is_causal = mask is None and not is_one_token
+        is_causal = mask is None and not is_one_token  # without a mask, one token sees all its keys
         outputs.append(F.scaled_dot_product_attention(queries, keys, values, mask, dropout, is_causal))
     return (torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]).reshape(*shape, -1)
 
@@ -383,19 +383,22 @@ class Transformer(nn.Module):
         return tokens
 
     @torch.no_grad()
-    def probe(self) -> Tensor:
+    def probe(self, length: int = 0) -> Tensor:
         """Some of the logits for a fixed row of tokens. A checkpoint keeps them, to know the code that made it."""
         config, was_training = self.config, self.training
-        tokens = torch.arange(min(32, config.max_context), device=self.embedding.weight.device) * 7919 + 1
+        tokens = torch.arange(length or min(512, config.block_size), device=self.embedding.weight.device) * 7919 + 1
         with full_float32(tokens.device):
-            logits = self.eval()(tokens[None] % config.vocab_size)[0].float().cpu()
+            logits = self.eval()(tokens[None] % config.vocab_size)[0].float()
         self.train(was_training)
-        return torch.cat([logits[:, :: 1 + config.vocab_size // 16], logits.amax(1, keepdim=True)], dim=1)
+        return torch.cat([logits[:, :: 1 + config.vocab_size // 16], logits.amax(1, keepdim=True)], dim=1).cpu()
 
     def answers_probe(self, stored: Tensor) -> bool:
-        """Whether it computes what the model that gave `stored` did, but for rounding."""
-        answer = self.probe()[: len(stored)]
-        return answer.shape == stored.shape and bool((answer - stored).abs().max() <= 1e-3 * stored.abs().max())
+        """Whether it computes what the model that gave `stored` did. Rounding may send a token to another expert."""
+        answer = self.probe(len(stored))
+        if answer.shape != stored.shape:
+            return False
+        agrees = (answer - stored).abs().amax(1) <= 1e-3 * stored.abs().max()
+        return bool(agrees.float().mean() >= 0.875)
 
     @classmethod
     def load(cls, path: str, allow_changed_model: bool = False) -> "Transformer":

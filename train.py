@@ -142,7 +142,7 @@ def _build_optimizer(model: Transformer, cfg: Settings) -> Optimizer:
 def forward_batch(net: nn.Module, batch: Batch, cfg: Settings) -> Output:
     """Training, evaluation and every check call the model through this: a teacher or noise on the input goes here.
 
-    `net.training` tells them apart. Add to the result's `objective`, and to its `terms` to have a number logged.
+    `net.training` is true only in training. docs/code.md has an example.
     """
     return net(batch.tokens, batch.targets, batch.sources)
 
@@ -229,7 +229,7 @@ def train(cfg: Settings, data: Data, run: Run, pace: Pace) -> None:
             means = world.mean(metrics | {"scored": scored_tokens, "stop": wants_to_stop, "clock": run.clock()})
             means["finite"] = (means["loss"] + means["grad_norm"]).isfinite().float()
             read = devices.read_later(means)
-            if optimizers.may_step(optimizer, means["finite"]):
+            if optimizers.step_is_safe(optimizer, means["finite"]):
                 optimizer.step()
             scaler.update()
             measured = read()  # the step's one wait, while the device is still busy with the optimizer
@@ -248,7 +248,8 @@ def train(cfg: Settings, data: Data, run: Run, pace: Pace) -> None:
 
 
 def main() -> None:
-    cfg, data, run, pace = settle(Settings, train)  # one `cfg`: defaults <- stored run <- budget <- files <- flags
+    # One `cfg` from here on. A budget tries its models by calling `train` for silent dry runs.
+    cfg, data, run, pace = settle(Settings, train)
     steps_left = cfg.max_iters - run.progress.step
     train(cfg, data, run, pace)
     run.world.leave()

@@ -169,30 +169,28 @@ def _name_the_late(world: World, store: dist.Store, earlier: list[dict], seconds
             print(f"waiting for {seconds:.0f} s: {where}", file=sys.__stderr__, flush=True)  # even in a budget's trials
 
 
-def _launch_file(name: str) -> Path | None:
-    """A file in torchrun's own folder, which lasts over its restarts and no longer."""
+def _torchruns_folder() -> Path | None:
+    """It lasts over torchrun's restarts, and no longer."""
     error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))  # FOLDER/attempt_0/RANK/error.json
-    return error_file.parents[2] / f"wrenlm_{name}" if error_file.name == "error.json" else None
+    return error_file.parents[2] if error_file.name == "error.json" else None
 
 
 def launch_time(this_start: float) -> float:
     """When the command first began, on the monotonic clock. A restart by torchrun is still the same command."""
-    if not (file := _launch_file("clock")):
+    if not (folder := _torchruns_folder()):
         return this_start
-    with open(file, "a") as times:
+    with open(folder / "wrenlm_clock", "a") as times:
         times.write(f"{this_start}\n")
-    return float(file.read_text().split()[0])
+    return float((folder / "wrenlm_clock").read_text().split()[0])
 
 
-def mark_as_begun() -> None:
-    if marker := _launch_file("began"):
-        marker.touch()
-
-
-def is_restart() -> bool:
-    """Whether torchrun or SLURM, not a person, started this again. torchrun does not count another node's failure."""
-    counted = any(os.environ.get(f"{name}_RESTART_COUNT", "0") not in ("", "0") for name in ("TORCHELASTIC", "SLURM"))
-    return counted or ((marker := _launch_file("began")) is not None and marker.exists())
+def launch_names(earlier: bool = False) -> set[str]:
+    """What this command shares with its restarts by torchrun or SLURM; or with any `earlier` attempts."""
+    names = {f"torchrun {folder.name}"} if (folder := _torchruns_folder()) else set()
+    is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") not in ("", "0")  # one job may hold several commands
+    if "SLURM_JOB_ID" in os.environ and (is_requeued or not earlier):
+        names.add(f"slurm {os.environ['SLURM_JOB_ID']}")
+    return names
 
 
 def first_to_fail(explained: bool) -> bool:

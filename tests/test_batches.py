@@ -10,8 +10,11 @@ import pytest
 import torch
 from helpers import assert_same_run, column, metrics, open_data, train
 
+from parts.assembly import build_model
 from parts.data.batches import _shuffled
 from parts.errors import UserError
+from parts.training.progress import StopRequest
+from parts.training.scoring import evaluate
 
 
 def opened(dataset, rank=0, size=1, **settings):
@@ -139,3 +142,9 @@ def test_ten_billion_tokens_are_neither_read_at_the_start_nor_kept_in_memory(dat
     os.utime(folder / "train_00150.bin", (0, 2**31 - 1))  # as if it had been written to
     with pytest.raises(UserError, match="train_00150.bin is damaged"):
         opened(folder)
+
+
+def test_evaluation_tells_the_model_each_rows_source(domains):
+    data, model, seen = opened(domains), build_model({"vocab_size": 330, "n_embd": 8, "n_layer": 1}), []
+    evaluate(model, lambda net, batch: seen.extend(batch.sources.tolist()) or net(*batch), data, 3, StopRequest(0))
+    assert seen == [0, 1, 2] * 2

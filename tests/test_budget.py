@@ -154,7 +154,7 @@ def test_a_lower_rate_for_a_budget_lowers_muons_too():
 
 
 def test_a_budget_in_flops_is_met_and_is_the_same_run_when_resumed_or_on_more_processes(dataset, tmp_path):
-    command = {"budget_flops": 1e10, "n_embd": 32, "dataset": dataset, "device": "cpu", "dtype": "float32"}
+    command = {"budget_flops": 1e10, "n_embd": 36, "n_head": 3, "dataset": dataset, "device": "cpu", "dtype": "float32"}
     for name, stop in (("whole", 0), ("parts", 7), ("parts", 0)):
         run("train.py", **command, out_dir=tmp_path / name, stop_after=stop)
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
@@ -176,7 +176,7 @@ def test_a_budget_does_not_take_over_another_run(dataset, trained):
 
 
 def test_a_dry_run_says_the_choices_and_writes_nothing(dataset, tmp_path):
-    process = run("train.py", **BRIEF, dataset=dataset, out_dir=tmp_path / "run", dry_run=True, n_embd=32)
+    process = run("train.py", **BRIEF, dataset=dataset, out_dir=tmp_path / "run", dry_run=True, n_head=3, n_layer=1)
     assert "so little text" in process.err and "projected duration" in process.out and not (tmp_path / "run").exists()
 
 

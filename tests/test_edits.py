@@ -200,6 +200,17 @@ def test_an_edit_to_forward_batch_reaches_every_pass(dataset, tmp_path):
     train(dataset, tmp_path / "two", root=fork, ranks=2, max_iters=2)
 
 
+def test_the_manuals_teacher_trains_and_is_logged(dataset, stock, tmp_path):
+    example = (ROOT / "docs" / "code.md").read_text().split("```python\n")[1].partition("```")[0]
+    imports = "import functools\nimport torch.nn.functional as F\nfrom model import IGNORE\n"
+    imports += "from parts.checkpoint import load_model\n"
+    fork = fork_with(tmp_path, [("def train(", f"{imports}{example}\n\ndef train(")], "train.py")
+    shutil.copytree(stock, fork / "out" / "teacher")
+    train(dataset, tmp_path / "run", root=fork, cwd=fork, eval_iters=0)
+    assert column(tmp_path / "run", "loss")[0] == pytest.approx(column(stock, "loss")[0])
+    assert column(tmp_path / "run", "distilled")[-1] < column(tmp_path / "run", "distilled")[0]
+
+
 def test_a_metric_of_ones_own_is_a_mean_over_the_processes(dataset, tmp_path):
     line = "            scaler.unscale_(optimizer)\n"
     added = '            metrics["rank"], metrics["gain"] = world.rank, model.norm.weight.mean()\n'

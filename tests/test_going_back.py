@@ -21,6 +21,8 @@ from helpers import (
     wait_until,
 )
 
+REQUEUED = {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": "1"}
+
 
 @pytest.fixture(scope="module")
 def whole(dataset, tmp_path_factory):
@@ -46,11 +48,11 @@ def test_a_ruined_run_names_the_way_back_and_that_way_works(copy):
 
 def test_going_back_is_exact_and_later_checkpoints_are_not_picked_up(whole, copy):
     file = copy / "snapshot_00000004.pt"
-    assert "--resume" in run("train.py", resume_from=file, stop_after=6).out
+    assert "--resume" in run("train.py", resume_from=file, stop_after=6, env=REQUEUED).out
     assert (saved(copy)["step"], saved(copy, "best.pt")["step"]) == (6, 4) and not (copy / "finished").exists()
     aside = {path.name for path in (copy / "set_aside" / "1").glob("*.pt")}
     assert aside == {"latest.pt", "best.pt", *(f"snapshot_{step:08d}.pt" for step in (4, 8, 12))} and file.exists()
-    assert "from step 6" in run("train.py", resume_from=file, env={"SLURM_RESTART_COUNT": "1"}).err
+    assert "from step 6" in run("train.py", resume_from=file, env=REQUEUED).err
     assert_same_run(whole, copy)
 
 
@@ -87,16 +89,16 @@ def test_overwrite_keeps_the_old_run_until_the_new_one_has_saved(dataset, copy, 
     killed.send(signal.SIGKILL).wait()
     assert snapshot(copy) == before
 
-    train(dataset, copy, "--overwrite", n_layer=1, max_iters=6, env={"SLURM_RESTART_COUNT": "1"})
+    train(dataset, copy, "--overwrite", n_layer=1, max_iters=6)
     assert column(copy, "step") == list(range(1, 7)) and not list(copy.glob("snapshot_0*"))
     assert saved(copy, "best.pt")["settings"]["n_layer"] == 1 and "n_layer = 1" in (copy / "config.py").read_text()
     assert {name: (copy / name).read_bytes() for name in mine} == mine
     assert (copy / "set_aside" / "1" / "snapshot_00000001.pt").exists() and notes.exists()
 
 
-def test_stopping_a_mistaken_overwrite_keeps_the_old_run(dataset, whole, copy, tmp_path):
-    train(dataset, copy, "--overwrite", faults.during(tmp_path, [1], faults.send, signal.SIGTERM))
-    assert saved(copy)["step"] == 2
+@pytest.mark.parametrize("settings", [{"stop_after": 2}, {"learning_rate": 30}], ids=str)
+def test_an_overwrite_that_is_stopped_or_learns_nothing_keeps_the_old_run(dataset, whole, copy, settings):
+    train(dataset, copy, "--overwrite", **settings)
     assert_same_run(whole, copy / "set_aside" / "1")
 
 

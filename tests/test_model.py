@@ -155,3 +155,10 @@ def test_the_probe_is_taken_in_full_float32_whatever_is_switched_on():
         answer = model.probe()
     after, matmul.fp32_precision = matmul.fp32_precision, before
     assert torch.equal(answer, stored) and (seen, after) == (["ieee"], "tf32")
+
+
+def test_the_probe_sees_an_edit_that_acts_only_late_in_a_row_but_not_one_tipped_token():
+    stored = small().probe()
+    assert not small(window=32).answers_probe(stored)
+    stored[5] += 1
+    assert small().answers_probe(stored)

@@ -75,10 +75,10 @@ def test_a_skipped_step_changes_neither_weights_nor_optimizer(dataset, tmp_path,
     assert not torch.equal(skipped["model"]["blocks.0.mlp.out.weight"], after["model"]["blocks.0.mlp.out.weight"])
 
 
-def test_fp16s_scale_has_a_floor(dataset, tmp_path):
+def test_a_batch_that_no_fp16_scale_can_save_is_skipped_and_leaves_the_scale_high(dataset, tmp_path):
     fault = faults.during(tmp_path, [2, 3], faults.scale, 1e30)
     train(dataset, tmp_path / "run", fault, dtype="float16")
-    assert saved(tmp_path / "run")["scaler"]["scale"] == 1 and column(tmp_path / "run", "skipped")[-1] == 2
+    assert saved(tmp_path / "run")["scaler"]["scale"] > 1000 and column(tmp_path / "run", "skipped")[-1] == 2
 
 
 @pytest.mark.parametrize(

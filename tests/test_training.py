@@ -64,7 +64,7 @@ def test_the_loop_equals_a_textbook_loop(dataset, reference):
     torch.testing.assert_close(saved(reference)["model"], model.state_dict(), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("ranks", "batch_size"), [(1, 2), (2, 6), (4, 1), pytest.param(7, 6, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("ranks", "batch_size"), [(1, 2), (2, 6), (4, 1)])
 def test_processes_and_accumulation_change_nothing(dataset, reference, tmp_path, ranks, batch_size):
     passes = 6 // batch_size
     train(
@@ -225,3 +225,10 @@ def test_clear_errors_before_training(dataset, tmp_path):
     start_training(dataset, tmp_path, faults.during(tmp_path, None, faults.run_out_of_memory)).is_refused(
         "--batch_size"
     )
+
+
+def test_a_process_without_rows_takes_part_in_compiling(dataset, tmp_path):
+    count = faults.at_start(tmp_path, faults.count_compilations, tmp_path / "count")
+    train(dataset, tmp_path / "two", count, ranks=2, batch_size=1, max_iters=2, compile=True)
+    train(dataset, tmp_path / "one", batch_size=1, max_iters=2)
+    assert_close_runs(tmp_path / "one", tmp_path / "two")

@@ -22,6 +22,7 @@ CHECKPOINT_NAME = re.compile(r"(latest|best|recent_\d{8,}|snapshot_\d{8,})\.pt")
 STAGING = ".replacement"  # the folder within a run where its replacement grows
 VERDICT = "verdict.json"  # in that folder, once it is to take over: what becomes of each old checkpoint
 BRANCH = "branched_from"
+LAUNCH = ".launch"  # names the torchrun or the SLURM job that last wrote here
 _READY = STAGING + ".ready"  # its name once the way is clear
 _ROOT = Path(__file__).parents[2]
 

@@ -153,7 +153,8 @@ class Log(AbstractContextManager):
         if progress.best_step >= 0:
             self._say(f"best val_loss {progress.best_loss:.4f}, at step {progress.best_step}")
         if finished and progress.best_step == 0 < progress.step:
-            self._say(f"nothing beat the base, so best.pt is the base itself. Try more text, or {self._lower_rate()}.")
+            way_out = f"Try more text, or --overwrite with {self._lower_rate()}."
+            self._say(f"nothing beat the base, so best.pt is the base itself. {way_out}")
         elif self.ruin:
             self._say(self.ruin)
 
@@ -194,7 +195,8 @@ class Log(AbstractContextManager):
                 f"{progress.best_step}. To go back, run with {back} and {self._lower_rate()}."
             )
         elif loss > math.log(self.cfg.vocab_size) + 1:
-            self.ruin = f"warning: val_loss {loss:.4f} is worse than guessing. Start again with {self._lower_rate()}."
+            way_out = f"Start again, with --overwrite and {self._lower_rate()}."
+            self.ruin = f"warning: val_loss {loss:.4f} is worse than guessing. {way_out}"
         self._say_once("ruin", self.ruin)
         self.evaluations = [*self.evaluations[-2:], record]
         val, train = ([each[key] for each in self.evaluations] for key in ("val_loss", "train_loss"))

@@ -79,7 +79,7 @@ def clip_gradients(optimizer: Optimizer, limit: float) -> Tensor:
     return norm
 
 
-def may_step(optimizer: Optimizer, is_finite: Tensor) -> bool:
+def step_is_safe(optimizer: Optimizer, is_finite: Tensor) -> bool:
     """AdamW and Muon are told on the device, and skip a bad step by themselves. For the others the host must wait."""
     is_fused = type(optimizer) in (torch.optim.AdamW, Muon) and optimizer.defaults.get("fused")
     if is_fused and not is_finite.is_mps:  # where some versions of torch would take the step
@@ -89,11 +89,12 @@ def may_step(optimizer: Optimizer, is_finite: Tensor) -> bool:
 
 
 def only_fp16_overflowed(scaler: GradScaler, loss: float) -> bool:
-    """Whether a skipped step is worth trying again at the scale that has just been lowered. It never stays below 1."""
-    if scaler.get_scale() < 1:
-        scaler.update(1.0)
+    """Whether a skipped step is worth trying again at a lower scale. If even 1 fails, the scale was not the cause."""
+    if not scaler.is_enabled():
         return False
-    return scaler.is_enabled() and math.isfinite(loss)
+    scale = scaler.get_scale() / 2  # the scaler does not lower it when only the norm has overflowed
+    scaler.update(scale if scale >= 0.5 else 2.0**16)
+    return scale >= 0.5 and math.isfinite(loss)
 
 
 @torch.no_grad()

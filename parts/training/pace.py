@@ -82,6 +82,10 @@ def plan(
         data = Data(tokenizer, sources, tried, world)
         with redirect_stderr(io.StringIO()), redirect_stdout(io.StringIO()):  # the real run says all this again
             train(tried, data, trial, laps)
+        gc.collect()  # so that a trial counts in neither the free memory nor the peak of what follows
+        if world.device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(world.device)
         if cfg.budget_flops:
             return Timing(trial.progress.flops_per_token * data.tokens_per_step / budget.FLOPS_A_SECOND)
         building = max(world.gather(laps.began - began)) * (0.4 if tried.compile else 1)  # the compiler has a cache
@@ -94,11 +98,6 @@ def plan(
         )
 
     chosen, situation, timing = _fit(situation, time_steps, seconds_left)
-    gc.collect()  # so that the trials count in neither the free memory nor the peak
-    if world.device.type == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(world.device)
-
     values, lines = chosen | fixed, budget.explain(chosen, situation)
     share = 1 + (timing.of_run(values) - seconds_left()) / seconds
     if budget.epochs_of(values, situation) > 0.95 * budget.most_epochs(situation) and share < 0.9:

@@ -100,7 +100,7 @@ def warm_up(
             pad_vocabulary(model)
         compiled = cast(nn.Module, torch.compile(net, dynamic=False))
         mine = len(range(world.rank, data.rows_per_step, world.size))
-        for rows in {min(mine, data.rows_per_pass), mine % data.rows_per_pass} - {0}:  # each size of pass
+        for rows in {min(mine, data.rows_per_pass), mine % data.rows_per_pass} - {0} or {1}:  # each size of pass
             one_pass(compiled, rows, share_gradients=False)
         return compiled
     return net

@@ -20,7 +20,7 @@ import torch
 from configurator import Values, marked
 from parts.assembly import variant_names
 from parts.checkpoint import FORMAT, DamagedCheckpoint, open_checkpoint, read_checkpoint
-from parts.distributed import World, is_restart, mark_as_begun
+from parts.distributed import World, launch_names
 from parts.errors import UserError, note
 from parts.files import Checkpoint, link, lock_folder, replacing
 from parts.training import folder
@@ -84,7 +84,9 @@ class Run(AbstractContextManager):
         if (folder.checkpoints_in(self.path) or any(self.path.glob(f"{folder.STAGING}*"))) and not cfg.dry_run:
             self._claim()
             folder.take_over(self.path)  # if a kill came half way
-        is_staged = self._has_yet_to_take_over(cfg)
+        is_staged = bool(cfg.resume_from)
+        if (cfg.overwrite or cfg.resume_from) and folder.checkpoints_in(self.path):
+            is_staged = not self._only_continues(cfg)
         if is_staged:
             self.origin = _read_state(Path(cfg.resume_from).expanduser()) if cfg.resume_from else None
         else:
@@ -99,19 +101,15 @@ class Run(AbstractContextManager):
         outline = self.origin and {key: part for key, part in self.origin.items() if key not in ("model", "optimizer")}
         return outline, resumes, is_staged
 
-    def _has_yet_to_take_over(self, cfg: "Settings") -> bool:
-        """False if --overwrite or --resume_from has had its effect, and the command only continues what it began."""
-        if not (cfg.overwrite or cfg.resume_from) or not folder.checkpoints_in(self.path):
-            return bool(cfg.resume_from)
+    def _only_continues(self, cfg: "Settings") -> bool:
+        """Whether this very command began the run in the folder, so --overwrite or --resume_from has had its effect."""
         file, branch = Path(cfg.resume_from).expanduser().absolute(), self.path / folder.BRANCH
         if cfg.resume_from and file.parent.resolve() != self.path.resolve():
             if branch.is_file() and branch.read_text("utf-8") == str(file.resolve()):
-                return False
+                return True
             raise UserError(f"{self.path} holds another run. Branch from {cfg.resume_from} into a new --out_dir.")
-        if is_restart() and not (self.path / folder.STAGING).exists():
-            note(f"this is a restart, so --{'overwrite' if cfg.overwrite else 'resume_from'} is taken as done")
-            return False
-        return True
+        launch = self.path / folder.LAUNCH
+        return launch.is_file() and bool(launch_names(earlier=True) & set(launch.read_text().splitlines()))
 
     def _newest(self) -> Checkpoint | None:
         """The furthest intact checkpoint, if the folder has any."""
@@ -188,11 +186,11 @@ class Run(AbstractContextManager):
             note(f"{action} the run in {self.path} from step {self.progress.step}")
         if not cfg.dry_run:
             self.stop.listen()
-            self.world.on_main(lambda: self._begin(cfg))
-            mark_as_begun()
+            launch = set().union(*self.world.gather(launch_names()))  # a restart may make any machine rank 0
+            self.world.on_main(lambda: self._begin(cfg, launch))
         return self
 
-    def _begin(self, cfg: "Settings") -> None:
+    def _begin(self, cfg: "Settings", launch: set[str]) -> None:
         if not self._is_locked:
             self._claim()
             if folder.checkpoints_in(self.path):
@@ -215,6 +213,9 @@ class Run(AbstractContextManager):
         elif self.stored["file"].name != "latest.pt":  # a kill came before the file had all its names
             for name in self._names(cfg):
                 link(self.stored["file"], self.path / name)
+        if launch:
+            with replacing(self.current / folder.LAUNCH) as file:
+                file.write("\n".join(launch).encode())
         folder.cut_log(self.current / "metrics.jsonl", self.progress.step)
         folder.record_code(self.current, self.progress.step, variant_names(cfg.variants))
 
@@ -260,7 +261,7 @@ class Run(AbstractContextManager):
         self.world.on_main(lambda: self._start_saving(cfg, {"format": FORMAT} | checkpoint))
         self._saved_step = self.progress.step
         if self.is_staged and (self.progress.step > 0 or self.goes_back or self.is_over(cfg)):  # a base proves nothing
-            self.world.on_main(self._replace_the_old_run)
+            self.world.on_main(lambda: self._replace_the_old_run(cfg))
             self.is_staged = False
 
     @property
@@ -324,10 +325,11 @@ class Run(AbstractContextManager):
         with replacing(self.current / "config.py") as file:
             file.write((self._header + "".join(f"{key} = {value!r}\n" for key, value in settings.items())).encode())
 
-    def _replace_the_old_run(self) -> None:
-        """Its checkpoints are deleted only for a new run that has been evaluated, not after Ctrl-C or on going back."""
+    def _replace_the_old_run(self, cfg: "Settings") -> None:
+        """Its checkpoints are deleted only for a new run that has shown it learns. Otherwise they are set aside."""
         self._wait()
-        may_delete = not self.goes_back and self.progress.step > 0 and "val_loss" in self.progress.record
+        has_learnt = self.progress.best_step > 0 and self.progress.best_loss < math.log(cfg.vocab_size)
+        may_delete = has_learnt and not self.goes_back
         verdict = {}
         for file in folder.checkpoints_in(self.path):
             saved, is_renewed = folder.peek(file), file.name == "best.pt" or (self.current / file.name).exists()

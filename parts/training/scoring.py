@@ -35,10 +35,10 @@ def evaluate(model: Transformer, forward: Forward, data: Data, rows: int, stop: 
     metrics, length = {}, data.cfg.block_size
     for split in ("val", "train"):
         means, weights = [], []
-        for source, val, share in zip(data.sources, data.val, data.mixture.shares, strict=True):
+        for index, (source, val, share) in enumerate(zip(data.sources, data.val, data.mixture.shares, strict=True)):
             tokens = val if split == "val" else source.train.in_windows(length, packed=False)
             windows = math.ceil(rows / len(data.sources)) or val.targets // length + 1
-            batches = windows_of(tokens, length, length, windows, data.rows_per_pass, data.world, stop)
+            batches = windows_of(tokens, length, length, windows, data.rows_per_pass, data.world, stop, index)
             try:
                 loss, correct, count = score_batches(model, forward, batches, data.world)
             except InterruptedError:
@@ -55,7 +55,14 @@ def evaluate(model: Transformer, forward: Forward, data: Data, rows: int, stop: 
 
 
 def windows_of(
-    tokens: Tokens, length: int, stride: int, most: int, batch_size: int, world: World, stop: StopRequest | None = None
+    tokens: Tokens,
+    length: int,
+    stride: int,
+    most: int,
+    batch_size: int,
+    world: World,
+    stop: StopRequest | None = None,
+    source: int = 0,
 ) -> Iterator[Batch]:
     """This process's share of all the windows, or of the `most` that are evenly spread, until all agree to `stop`.
 
@@ -70,7 +77,7 @@ def windows_of(
         mine = starts[first : first + batch_size * world.size][world.rank :: world.size]
         batch = Batch.without_targets(length)  # every process of a sharded model must take part in every pass
         try:
-            batch = Batch.of(tokens.read(mine, length + 1), np.zeros_like(mine)) if len(mine) else batch
+            batch = Batch.of(tokens.read(mine, length + 1), np.full_like(mine, source)) if len(mine) else batch
             batch.targets[np.flatnonzero(mine), : length - stride] = IGNORE
         except (UserError, OSError) as error:
             if stop is None:

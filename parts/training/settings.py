@@ -48,13 +48,15 @@ def settle(schema: type["Settings"], train: Train) -> tuple["Settings", Data, Ru
     values = _with_inherited(schema, given, run.origin, run.resumes) if run.origin else given
 
     # 3. The data, and what follows from it.
-    cfg = _resolve(schema, values)
+    has_a_budget = any(values.get(key) for key in budget.KINDS) and values.get("init_from", "scratch") == "scratch"
+    unfinished = ("n_embd", "n_head", "n_kv_head") if has_a_budget else ()  # it will fit the others to those given
+    cfg = _resolve(schema, {key: value for key, value in values.items() if key not in unfinished})
     tokenizer, sources = _open_sources(cfg, run)
     values |= _from_data(cfg, values, tokenizer, sources, run.origin)
 
     # 4. What is still open may be chosen: by a budget, for a fine-tune, or to suit the data. A run keeps its choices.
     fixed, pace = {key: value for key, value in values.items() if value is not None}, Pace()
-    has_a_plan = cfg.budget_minutes or cfg.budget_flops or cfg.init_from != "scratch"
+    has_a_plan = has_a_budget or cfg.init_from != "scratch"
     if run.stored:
         kept = budget.CHOICES if has_a_plan else ("warmup_iters", *_suited_to_data(cfg, fixed, sources))
         still_open = set() if cfg.resume else set(kept) - fixed.keys()
