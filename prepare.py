@@ -12,6 +12,7 @@ import math
 import os
 import shlex
 import sys
+import sysconfig
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -95,11 +96,20 @@ def _mention_idle_settings(cfg: Settings) -> None:
             note(f"warning: --{key} has no effect with {reason}")
 
 
+def _standard_library() -> list[Path]:
+    left_out = {"test", "tests", "idle_test", "site-packages", "dist-packages"}
+    paths = []
+    for folder, subfolders, names in os.walk(sysconfig.get_path("stdlib")):
+        subfolders[:] = sorted(set(subfolders) - left_out)
+        paths += [Path(folder, name) for name in sorted(names) if name.endswith(".py")]
+    return paths
+
+
 def _open_inputs(cfg: Settings, out_dir: Path) -> list[Reader]:
     """The input, and the val_input if there is one. An unfinished dataset keeps the Hub commit that it began with."""
     commits = unfinished_state(out_dir).get("versions", {})
     outputs = {path.resolve() for path in out_dir.glob("*") if DATASET_FILE.fullmatch(path.name)}
-    readers = [Reader(cfg.input, cfg, "train", commits.get(str(cfg.input), ""), outputs)]
+    readers = [Reader(cfg.input or _standard_library(), cfg, "train", commits.get(str(cfg.input), ""), outputs)]
     if cfg.val_input:
         hub = readers[0].hub
         commit = hub.commit if hub and cfg.val_split else commits.get(str(cfg.val_input), "")
@@ -107,6 +117,7 @@ def _open_inputs(cfg: Settings, out_dir: Path) -> list[Reader]:
         readers[1].unseen = set()  # a rare field need not be in both
     for reader in readers:
         reader.domain_field = cfg.domain_field
+    cfg.check_used_by(*readers)
     return readers
 
 
@@ -203,6 +214,8 @@ def _begin(cfg: Settings, readers: list[Reader], tokenizer: Tokenizer | None, wr
     given = _given_validation(readers, writer)
     if given and not readers[1:]:
         note(f"the input has its own validation split, in {given.files[given.parts[0]].path}")
+        if cfg.val_fraction is not None:
+            note("warning: --val_fraction has no effect with validation text that is given")
     state["hold_out"] = {} if given else asdict(survey.hold_out(cfg.val_fraction))
     if tokenizer is None:
         for chunk in given.chunks() if given and cfg.tokenizer == "char" else ():
@@ -211,6 +224,11 @@ def _begin(cfg: Settings, readers: list[Reader], tokenizer: Tokenizer | None, wr
         tokenizer = _train_tokenizer(cfg, survey, sample, reader.holds_conversations)
     if reader.holds_conversations:
         reply_end_ids(tokenizer)  # refuses a tokenizer that cannot end a turn
+    elif tokenizer.boundary_id is None and survey.documents > 1:
+        note(
+            "warning: the tokenizer has no special token to put between documents, so they run together. "
+            "To keep them apart, end each with a line break, or let prepare.py train a tokenizer."
+        )
     writer.begin(tokenizer)
     if given:
         for chunk in given.chunks():

@@ -41,7 +41,7 @@ def offers(path, **options):
     message, results = str(refusal.value), []
     for command in re.findall(r"^  python .*", message, re.M):
         results.append(read(path, **dict(w[2:].split("=", 1) for w in shlex.split(command) if "_field=" in w)))
-    exec(message[message.index("def read(") :], names := {})
+    exec(message[message.index("from parts.") :], names := {})
     return message, [*results, read(path, read=names["read"])]
 
 
@@ -120,6 +120,8 @@ DOUBTFUL = {  # a record, and something that one of the offers must give
     "intents": (lambda q, a: {"patterns": [q, "Why?"], "responses": [a, THOUGHT]}, lambda q, a: (q, a)),
     "instances": (lambda q, a: {"task": q, "tries": [{"output": a}, {"output": THOUGHT}]}, lambda q, a: (q, a)),
     "alternating": (lambda q, a: {"data": [q, a, "And?", THOUGHT]}, lambda q, a: (q, a, "And?", THOUGHT)),
+    "short pair": (lambda q, a: {"sum": "1 + 1", "gives": 2, "n": len(q)}, None),
+    "comma": (lambda q, a: {"Ask, please": q, "Say": a}, lambda q, a: (q, a)),
     "own exchanges": (lambda q, a: {"talk": [{"ask": q, "say": a}] * 2}, lambda q, a: (q, a, q, a)),
     "two texts": (lambda q, a: {"text": a, "abstract": THOUGHT}, lambda q, a: f"{a}\n\n{THOUGHT}"),
 }
@@ -130,9 +132,31 @@ DOUBTFUL = {  # a record, and something that one of the offers must give
 def test_leftover_prose_stops_the_command_and_every_way_offered_works(tmp_path, name, format):
     make, expected = DOUBTFUL[name]
     message, results = offers(save(tmp_path, [make(*pair) for pair in PAIRS], format))
-    assert PAIRS[0][0] in message or THOUGHT in message or name == "lone reply"
+    assert PAIRS[0][0] in message or THOUGHT in message or name in ("lone reply", "short pair")
+    assert len(results) > 1
     assert all(len(result) == len(PAIRS) for result in results)
     assert not expected or [expected(*pair) for pair in PAIRS] in results
+
+
+@pytest.mark.parametrize("format", ["jsonl", "csv"])
+def test_the_function_offered_reads_what_the_first_command_does(tmp_path, format):
+    speakers = [{"log": [{"who": "A", "says": text} for text in (q, a, q, a)]} for q, a in PAIRS]
+    results = offers(save(tmp_path, speakers, format))[1]
+    assert results[0] == results[-1] == [pair * 2 for pair in PAIRS]
+    results = offers(save(tmp_path, [{"question": q, "A": "x", "B": "y", "answer": "A"} for q, _ in PAIRS], format))[1]
+    assert results[-1] == [(f"{q}\nx\ny", "A") for q, _ in PAIRS]
+
+
+def test_short_options_are_looked_for_in_every_record(tmp_path):
+    usual = {"question": "Why?", "answer": "B"}
+    path = save(tmp_path, [usual] * 500 + [usual | {"source": "web"}, usual | {"A": "x", "B": "y"}])
+    message, results = offers(path)
+    assert "line 502" in message and results[0][-1] == ("Why?\n\nx\n\ny", "B")
+
+
+def test_a_grade_is_a_tag(tmp_path):
+    graded = [{"prompt": q, "response": a, "score": n % 5, "rating": 1 + n % 5} for n, (q, a) in enumerate(PAIRS)]
+    assert read(save(tmp_path, graded)) == PAIRS
 
 
 def test_prose_is_looked_for_in_every_record(tmp_path):
@@ -173,6 +197,7 @@ def test_a_mark_of_uncertain_meaning_stops_the_command(tmp_path, mark, bad, good
     "make",
     [
         lambda q, a, on: {"prompt": q, "completion": a, "helpful": on},
+        lambda q, a, on: {"prompt": q, "completion": a, "score": int(on)},
         lambda q, a, on: {"text": a, "is_test": on},
     ],
 )

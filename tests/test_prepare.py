@@ -208,6 +208,37 @@ def test_a_dataset_knows_when_its_read_function_has_changed(prepared, tmp_path):
             prepared(config, input=source)
 
 
+@pytest.mark.parametrize(
+    ("name", "flag"),
+    [
+        ("a.txt", "--text_field=text"),
+        ("a.txt", "--prompt_field=messages"),
+        ("a.jsonl", "--header_line=0"),
+        ("a.jsonl", "--quotes=false"),
+        ("a.jsonl", "--special_tokens"),
+    ],
+)
+def test_a_reading_flag_that_nothing_uses_stops_the_command(prepared, tmp_path, name, flag):
+    write_text(tmp_path / "a.txt", stories(20))
+    write_jsonl(tmp_path / "a.jsonl", [chat(f"Tale {n}?", "None.") for n in range(20)])
+    with pytest.raises(UserError, match=f"{flag.partition('=')[0]} (has no effect|are only for)"):
+        prepared(flag, input=tmp_path / name)
+
+
+def test_a_reading_flag_need_not_apply_to_both_inputs(prepared, tmp_path):
+    given = write_jsonl(tmp_path / "v.jsonl", [{"a": text, "b": text.upper()} for text in stories(3, 1)])
+    splits = prepared(input=write_text(tmp_path / "a.txt", stories(20)), val_input=given, text_field="a")
+    assert splits[:2] == (stories(20), stories(3, 1))
+
+
+def test_documents_that_a_tokenizer_cannot_keep_apart_are_pointed_out(tmp_path):
+    (tmp_path / "vocab.json").write_text(json.dumps({"a": 0, "b": 1}))
+    source = write_text(tmp_path / "a.txt", ["ab" * n for n in range(1, 30)])
+    assert (
+        "run together" in run("prepare.py", input=source, tokenizer=tmp_path / "vocab.json", out_dir=tmp_path / "d").err
+    )
+
+
 def test_max_tokens_caps_the_training_split(corpus, tmp_path):
     run("prepare.py", input=corpus, out_dir=tmp_path, max_tokens=3000)
     counts = meta_of(tmp_path)["splits"]["train"]
@@ -257,7 +288,7 @@ def test_a_killed_prepare_goes_on_from_its_last_shard(dataset, tmp_path):
         ({"vocab_size": 65537}, "65536"),
         ({"tokenizer": "missing.model"}, "no tokenizer"),
         ({"tokenizer": __file__}, "cannot be read"),
-        ({"encoding": "klingon"}, "no encoding"),
+        ({"encoding": "klingon"}, "unknown encoding"),
         ({"domain_field": "kind"}, "plain text"),
     ],
 )

@@ -215,7 +215,7 @@ LAYOUTS = {
     "strings.jsonlines": lines(TALES),
     "speakers.csv": "speaker,text\n" + rows("user,{text}"),
     "entities.jsonl": lines(each(lambda text, n: {"text": text, "spans": [{"type": "model", "text": "T"}]})),
-    "solutions.jsonl": lines(each(lambda text, n: {"problem": f"p{n:03}", "solution": text})),
+    "preferred.jsonl": lines(each(lambda text, n: {"chosen": text, "rejected": text.upper()})),
     "pretty.json": "".join(json.dumps(record, indent=1) for record in TITLED),
     "no extension": json.dumps(TITLED, indent=1),
     "title.csv": "My tales,\nid,text\n" + rows("{n},{text}"),
@@ -237,6 +237,7 @@ def test_the_text_is_found_wherever_it_is(tmp_path, name):
 
 POEMS = each(lambda text, n: {"author": "\u82b1\u5bb6", "name": f"Song {n}", "verses": text.split(". ")})
 HALVES = each(lambda text, n: {"a": {"left": text}, "right": text.upper()})
+SOLVED = each(lambda text, n: {"problem": f"p{n:03}", "solution": text})
 SUMS = [f"{n}+{n}={2 * n}" for n in range(30)]
 PROTEINS = [(word * 40).upper() for word in WORDS]
 SPOKEN = ['"Hello," she said.', "Plain.", '"Come in."']
@@ -251,6 +252,7 @@ CODE = ["def f():\n\treturn 1", 'say("a\tb")']
         ("a.jsonl", lines(each(lambda text, n: {"text": text, "by": "a small script"}, SUMS)), "", {}, SUMS),
         ("a.jsonl", lines(each(lambda text, n: {"name": f"heat shock {n}", "seq": text}, PROTEINS)), "", {}, PROTEINS),
         ("a.jsonl", lines(each(lambda text, n: {"id": f"x{n}", "who": text}, WORDS)), "", {}, WORDS),
+        ("a.jsonl", lines(SOLVED), "--text_field=solution", {"text_field": "solution"}, TALES),
         ("a.jsonl", lines(HALVES), "--text_field=a.left", {"text_field": "a.left"}, TALES),
         ("a.jsonl", lines(HALVES), "", {"text_field": "right,A.Left"}, [f"{t.upper()}\n\n{t}" for t in TALES]),
         ("a.jsonl", lines(each(lambda _, n: {"id": f"c_{n}", "set": "train", "ids": [n]})), "cannot tell", None, None),
@@ -291,7 +293,7 @@ CODE = ["def f():\n\treturn 1", 'say("a\tb")']
         ("a.txt", lines(TITLED), "", {"format": "text"}, [lines(TITLED)]),
         ("a.dat", "id|text\n" + rows("{n}|{text}"), "", {"format": "csv"}, TALES),
     ],
-    ids=range(25),
+    ids=range(26),
 )
 def test_what_could_be_misread_is_read_rightly_or_asked_about(tmp_path, name, data, refusal, options, expected):
     (tmp_path / name).write_text(data, "utf-8")

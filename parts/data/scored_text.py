@@ -18,6 +18,7 @@ _SEARCHED_TOKENS = 2**25
 
 def tokenize(reader: Reader, tokenizer: Tokenizer, path: Path) -> Tokens:
     """The input as one shard at `path`."""
+    reader.options.check_used_by(reader)
     size = count = 0
     replies = []
     with open(path, "wb") as file:

@@ -96,7 +96,8 @@ class Copies:
         if len(text) < _PASSAGE:
             return np.zeros(0, np.uint64)
         sums = np.zeros(len(text) + 1, np.uint64)
-        np.cumsum(np.frombuffer(text.encode("utf-32-le"), "<u4") * self._inverses[: len(text)], out=sums[1:])
+        codes = np.frombuffer(text.encode("utf-32-le"), "<u4").astype(np.uint64)
+        np.add.accumulate(codes * self._inverses[: len(text)], out=sums[1:])
         return (sums[_PASSAGE:] - sums[:-_PASSAGE]) * self._powers[_PASSAGE - 1 : len(text)]
 
     def spans(self, text: str, document: Document, offset: int) -> Spans:
@@ -105,7 +106,7 @@ class Copies:
         if len(text) < _PASSAGE or not len(self.passages):
             return []
         hashes = self._hashes(text[:CHUNK_CHARS])
-        starts = np.flatnonzero(self._has_top_bits[(hashes >> self._shift).view(np.int64)])
+        starts = self._has_top_bits.take((hashes >> self._shift).view(np.int64)).nonzero()[0]
         spans: Spans = []
         for start in starts[_is_among(hashes[starts], self.passages)].tolist():
             low, high = start - self.stride, start + _PASSAGE + self.stride  # the copy may reach this far unseen
@@ -119,12 +120,15 @@ def _is_among(values: np.ndarray | np.uint64, ordered: np.ndarray) -> np.ndarray
 
 def divide(chunk: Chunk, spans: Spans) -> Iterator[tuple[bool, Chunk]]:
     """The parts of a chunk, each with whether it lies in a span. Text after a cut begins a new document."""
+    if not spans:
+        yield False, chunk
+        return
     cuts = [edge for span in spans for edge in span]
     edges = [0, *(min(max(cut, 0), len(chunk.text)) for cut in cuts), len(chunk.text)]
     for index, (low, high) in enumerate(zip(edges, edges[1:], strict=False)):
         if low < high:
             first = low > 0 or chunk.first or 0 in cuts
-            yield index % 2 == 1, chunk._replace(text=chunk.text[low:high], first=first) if spans else chunk
+            yield index % 2 == 1, chunk._replace(text=chunk.text[low:high], first=first)
 
 
 @dataclass

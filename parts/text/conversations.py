@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from parts.text.fields import BrokenRecord, Fields, Record, as_text, is_empty, is_prose, name_of, names, value_at
+from parts.text.fields import BrokenRecord, Fields, Record, as_text, is_empty, name_of, names, value_at
 
 _ROLES = dict.fromkeys(names("system developer"), "system")
 _ROLES |= dict.fromkeys(names("user human prompter customer"), "user")
@@ -16,13 +16,15 @@ _SYSTEMS = names("system system_prompt system_message system_instruction")
 # The names of marks. A weight or a veto is an order about training. A verdict is about the reply, or is a mere class.
 _WEIGHTS = names("loss loss_weight loss_mask weight sample_weight train train_on trainable learn keep include use")
 _VETOES = names("rejected is_rejected skip ignore exclude excluded deleted mask masked bad is_bad wrong")
-_VERDICTS = names("label kto_tag correct desirable accepted approved chosen preferred good thumbs_up reward")
-_VERDICTS += names("is_correct is_good status quality feedback rating verdict")
+VERDICTS = names("label kto_tag correct desirable accepted approved chosen preferred good thumbs_up reward")
+VERDICTS += names("is_correct is_good status quality feedback rating verdict")
 ORDERS = {*_WEIGHTS, *_VETOES}
-MARKS = {*ORDERS, *_VERDICTS}
+MARKS = {*ORDERS, *VERDICTS}
+_ABOUT_TRAINING = re.compile("train|test|learn|loss")  # as a switch such as use_for_training is
 _YES, _NO = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
 _NEGATIVE = re.compile(r"0|0\.0|-[\d.]+|no|bad|wrong|rejected|negative|incorrect|undesirable|(thumbs.?)?down")
 _END_MARK = re.compile(r"(\s*(</s>|<eos>|<end_of_turn>|<[|\uff5c][^<>\s]*(end|eot|eos)[^<>\s]*>))+\s*\Z", re.I)
+Content = str | list["Said"] | None  # what is read of a record
 
 
 class Said(NamedTuple):
@@ -38,25 +40,21 @@ class SeveralReplies(BrokenRecord):
 def says_to_learn(path: str, value: object) -> bool | None:
     """True for a field that is no mark, and None for a mark whose meaning is not certain."""
     name = name_of(path)
-    if name not in MARKS or is_empty(value):
+    if not (name in MARKS or _ABOUT_TRAINING.search(name)) or is_empty(value):
         return True
     word = str(value).strip().lower()
     if name in _VETOES:
         return word not in _YES
     if name in _WEIGHTS:
         return word in _YES if word in _YES + _NO else None
-    return None if _NEGATIVE.fullmatch(word) else word != "false"
-
-
-def is_order(path: str, value: object) -> bool:
-    """Whether a switch that is none of the known marks seems to be about training, as use_for_training is."""
-    is_switch = str(value).lower() in ("true", "false") and name_of(path) not in MARKS
-    return is_switch and bool(re.search("train|test|learn|loss", name_of(path)))
+    if name in VERDICTS:
+        return None if _NEGATIVE.fullmatch(word) else word != "false"
+    return None if word in ("true", "false") else True
 
 
 def _is_learnt(turn: Record) -> bool:
-    verdicts = {key: says_to_learn(key, value) for key, value in turn.items() if name_of(key) not in TURN_KEYS}
-    for key in (key for key in verdicts if verdicts[key] is None or (verdicts[key] and is_order(key, turn[key]))):
+    verdicts = {key: says_to_learn(key, value) for key, value in turn.items() if key not in TURN_KEYS}
+    if key := next((key for key in verdicts if verdicts[key] is None), None):
         raise BrokenRecord(f"a reply has the {key} {turn[key]!r:.50}, and only a weight of 0 or 1 is understood")
     return all(verdicts.values())
 
@@ -67,8 +65,8 @@ def _role_and_content(turn: object) -> tuple[object, object]:
     if "role" in turn and "content" in turn:  # the usual spelling, without the search
         return turn["role"], turn["content"]
     members = {name_of(key): value for key, value in turn.items() if value is not None}
-    role, content = ([members[key] for key in keys if key in members] for keys in (_ROLE_KEYS, _CONTENT_KEYS))
-    return role[0] if role else None, content[0] if content else None
+    role = next((members[key] for key in _ROLE_KEYS if key in members), None)
+    return role, next((members[key] for key in _CONTENT_KEYS if key in members), None)
 
 
 def role_of(turn: object) -> str | None:
@@ -77,16 +75,17 @@ def role_of(turn: object) -> str | None:
 
 def turn_list(value: object) -> list:
     """`value` as a list of turns; empty if it is none. It may be one turn alone, or be stored by columns."""
-    if isinstance(value, str):
-        return []
     if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
         value = [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=False)]
     items = value if isinstance(value, list) else [value]
-    return items if any(role_of(item) and _role_and_content(item)[1] is not None for item in items) else []
+    return items if any(_role_and_content(item)[1] is not None and role_of(item) for item in items) else []
 
 
-def turns_of(record: Record, fields: Fields) -> list[Said]:
-    """The conversation as far as there is something to learn; empty if all its replies are marked as bad."""
+def content_of(record: Record, fields: Fields) -> Content:
+    """The text, or the conversation as far as there is something to learn: nothing, if all its replies are bad."""
+    if fields.text:
+        texts = [as_text(value) for path in fields.text if not is_empty(value := value_at(record, path))]
+        return "\n\n".join(texts) or None
     turns = _all_turns(record, fields)
     if len(turns) > 1 and turns[0].role == turns[1].role == "system":  # given both as a field and as a turn
         turns[:2] = [Said("system", "\n\n".join(dict.fromkeys(turn.text for turn in turns[:2])))]
@@ -96,7 +95,7 @@ def turns_of(record: Record, fields: Fields) -> list[Said]:
     if all(turn.role != "user" for turn in turns[: replies[-1]]):
         raise BrokenRecord("the conversation has no prompt")
     for index in replies:
-        if not without_end_mark(*turns[index][:2]).strip():
+        if not without_end_mark("assistant", turns[index].text).strip():
             raise BrokenRecord(f"turn {index + 1} is an empty reply")
     return turns[: max((index + 1 for index in replies if turns[index].learnt), default=0)]
 
@@ -110,28 +109,37 @@ def _all_turns(record: Record, fields: Fields) -> list[Said]:
             turns += _read_turns(turn_list(value), []) or _alternating(value, key)
     if fields.prompt == fields.reply:
         return turns + _alternating(value_at(record, fields.prompt[0]), fields.prompt[0])
-    if (outer := _shared_parent(fields)) and isinstance(exchanges := value_at(record, outer), list):
-        inner = Fields(*([path[len(outer) + 1 :] for path in paths] for paths in fields))
+    if (outer := shared_parent(fields)) and isinstance(exchanges := value_at(record, outer), list):
+        inner = Fields([], _inside(outer, fields.prompt), _inside(outer, fields.reply))
         for exchange in (item for item in exchanges if isinstance(item, dict)):
             learnt = _is_learnt({key: value for key, value in exchange.items() if key not in inner.paths})
             turns += [turn._replace(learnt=learnt) for turn in _all_turns(exchange, inner)]
         return turns
-    within_turns = [path for path in fields.reply if any(path.startswith(outer + ".") for outer in fields.prompt)]
-    for role, paths in (("user", fields.prompt), ("assistant", [p for p in fields.reply if p not in within_turns])):
-        texts: list = []
-        for path in paths:
-            if listed := turn_list(value := value_at(record, path)):
-                turns += [Said(role, _joined(texts))] if texts else []
-                texts, more = [], _read_turns(listed, [inner[len(path) + 1 :] for inner in within_turns])
-                turns = more if turns == more[: len(turns)] else turns + more  # the list may repeat the prompt
-            elif role == "assistant" and (replies := several_at(record, path)):
-                if replies[1:]:
-                    raise SeveralReplies(f"{path} holds several replies")
-                texts += replies
-            elif not is_empty(value):
-                texts.append(value)
-        turns += [Said(role, _joined(texts))] if texts else []
-    return turns
+    turns = _continued(turns, record, "user", fields.prompt, fields.reply)
+    replies = [path for path in fields.reply if not any(path.startswith(f"{outer}.") for outer in fields.prompt)]
+    return _continued(turns, record, "assistant", replies, [])
+
+
+def _continued(turns: list[Said], record: Record, role: str, paths: list[str], reply_paths: list[str]) -> list[Said]:
+    """Fields that follow each other make one turn of `role`. A list of turns brings its own roles."""
+    texts: list = []
+    for path in paths:
+        value = value_at(record, path)
+        if listed := turn_list(value):
+            turns = turns + [Said(role, _joined(texts))] if texts else turns
+            texts, more = [], _read_turns(listed, _inside(path, reply_paths))
+            turns = more if turns == more[: len(turns)] else turns + more  # the list may repeat the prompt
+        elif role == "assistant" and isinstance(value, list) and (replies := several_at(record, path)):
+            if len(replies) > 1:
+                raise SeveralReplies(f"{path} holds several replies")
+            texts += replies
+        elif not is_empty(value):
+            texts.append(value)
+    return turns + [Said(role, _joined(texts))] if texts else turns
+
+
+def _inside(outer: str, paths: list[str]) -> list[str]:
+    return [path.removeprefix(f"{outer}.") for path in paths if path.startswith(f"{outer}.")]
 
 
 def _read_turns(items: list, further_fields: list[str]) -> list[Said]:
@@ -161,24 +169,24 @@ def _alternating(value: object, path: str) -> list[Said]:
 
 
 def _joined(values: list) -> str:
-    """Prose stands once, since some datasets hold it under two names. Two options may be the same."""
-    texts = [as_text(value, numbers_too=True) for value in values]
-    return "\n\n".join([text for n, text in enumerate(texts) if not (text in texts[:n] and is_prose(text))])
+    return "\n\n".join([as_text(value, numbers_too=True) for value in values])
 
 
-def _shared_parent(fields: Fields) -> str:
+def shared_parent(fields: Fields) -> str:
     """As dialog is of dialog.question and dialog.answer. If it is a list, each item is an exchange."""
-    parents = {path.partition(".")[0] if re.search(r"\.\D", path) else "" for path in fields.prompt + fields.reply}
+    parents = {
+        path.partition(".")[0] if "." in path and re.search(r"\.\D", path) else ""
+        for path in fields.prompt + fields.reply
+    }
     return parents.pop() if len(parents) == 1 else ""
 
 
 def holder_of(path: str, fields: Fields) -> str:
     """The field that `fields` read, and that `path` is or lies within; or else nothing."""
-    if path in fields.paths:
+    is_preamble = {*_SYSTEMS, "history"} & {name_of(path), name_of(path.partition(".")[0])}
+    if path in fields.paths or (fields.prompt and is_preamble):
         return path
-    if fields.prompt and {*_SYSTEMS, "history"} & {name_of(path), name_of(path.partition(".")[0])}:
-        return path
-    for field in [*fields.paths, _shared_parent(fields)]:
+    for field in [*fields.paths, shared_parent(fields)]:
         field = re.sub(r"\.\d+", "", field.lower())
         if field and f"{path.lower()}.".startswith(f"{field}."):
             return path[: len(field)]

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ def names(words: str) -> list[str]:
 
 _SPACELESS = "\u0e00-\u0eff\u3040-\u9fff"  # Thai, Lao, Japanese and Chinese, where two characters count as a word
 _WORD = re.compile(f"[{_SPACELESS}]{{1,2}}|[^\\s{_SPACELESS}]+")
+_SHORT_WORD = re.compile(r"[!->@-~]{1,49}")  # of ASCII, without a question mark
 
 
 class Fields(NamedTuple):
@@ -36,10 +38,6 @@ class Fields(NamedTuple):
     @property
     def paths(self) -> list[str]:
         return self.text + self.prompt + self.reply
-
-    def text_of(self, record: Record) -> str | None:
-        texts = [as_text(value) for path in self.text if not is_empty(value := value_at(record, path))]
-        return "\n\n".join(texts) if texts else None
 
 
 def value_at(value: object, path: str) -> object:
@@ -63,13 +61,16 @@ def value_at(value: object, path: str) -> object:
     return None
 
 
-def leaves(value: object, path: str = "") -> list[tuple[str, object]]:
+def leaves(value: object, path: str = "") -> Iterator[tuple[str, object]]:
     """Each value that is not empty, with its path. A list of numbers is one value."""
     if isinstance(value, dict):
-        return [leaf for key, inner in value.items() for leaf in leaves(inner, f"{path}.{key}" if path else str(key))]
-    if isinstance(value, list) and not (value and isinstance(value[0], int | float)):
-        return [leaf for item in value for leaf in leaves(item, path)]
-    return [] if is_empty(value) else [(path, value)]
+        for key, inner in value.items():
+            yield from leaves(inner, f"{path}.{key}" if path else str(key))
+    elif isinstance(value, list) and not (value and isinstance(value[0], int | float)):
+        for item in value:
+            yield from leaves(item, path)
+    elif not is_empty(value):
+        yield path, value
 
 
 def is_empty(value: object) -> bool:
@@ -101,10 +102,9 @@ def has_words(value: object) -> bool:
 
 def is_prose(value: object) -> bool:
     """As opposed to an id, a date, a link, a name or a short tag."""
-    if not isinstance(value, str) or re.fullmatch(r"[!->@-~]{1,49}", value):  # one short word
+    if not isinstance(value, str) or _SHORT_WORD.fullmatch(value):
         return False
     value = value.strip()
     words = [word for word in _WORD.findall(value[:300]) if word[0].isalpha()]
     is_sentence = value.endswith(("?", "\uff1f")) or (len(words) >= 3 and value.endswith((".", "!", "\u3002")))
-    is_sequence = len(value) >= 50 and value.isalpha()  # such as a protein
-    return is_sentence or is_sequence or len(words) >= 12 or sum(not word[0].isupper() for word in words) >= 4
+    return is_sentence or len(words) >= 12 or sum(not word[0].isupper() for word in words) >= 4

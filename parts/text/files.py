@@ -9,11 +9,10 @@ import json
 import lzma
 import os
 import re
-import sysconfig
 from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import IO, cast
 
@@ -24,7 +23,7 @@ codecs.register_error("wrenlm.mark", lambda error: (UNDECODABLE, error.end))  # 
 
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val")
-_COMPRESSIONS = {".gz": gzip, ".gzip": gzip, ".tgz": gzip, ".bz2": bz2, ".xz": lzma, ".zst": None, ".zstd": None}
+COMPRESSIONS = {".gz": gzip, ".gzip": gzip, ".tgz": gzip, ".bz2": bz2, ".xz": lzma, ".zst": None, ".zstd": None}
 _FORMATS = {".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv"}
 _FORMATS |= {".jsonlines": "jsonl", ".parquet": "parquet", ".pq": "parquet", ".arrow": "arrow", ".feather": "arrow"}
 _CONTAINER = rb"PK\x03\x04|\xd0\xcf\x11\xe0"  # zip, and that of the older Office files
@@ -38,7 +37,7 @@ _UNREADABLE = [  # how a file begins, how its name ends, and what it then is
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[sc]e|copying)([-_.].*)?|citation\.cff|(dataset_(infos?|dict)|state)\.json|cache-.*\.arrow", re.I
 )
-_SOURCE_CODE = re.compile(r"\.(py|[cm]?[jt]sx?|c|cc|cpp|cu|h|hpp|rs|go|java|kt|scala|cs|swift|rb|php|lua|jl|r|sh)")
+_CODE = re.compile(r"(?i).*\.(py|[cm]?[jt]sx?|c|cc|cpp|cu|h|hpp|rs|go|java|kt|scala|cs|swift|rb|php|lua|jl|r|sh)")
 _PROJECT_FILES = {"package.json", "pyproject.toml", "setup.py", "Cargo.toml", "go.mod", "pom.xml", "CMakeLists.txt"}
 _TWO_JSON_LINES = re.compile(r"[{\[][^\n]*[}\]]\s*\n\s*[{\[]")
 _JSON_RECORD = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')
@@ -63,15 +62,6 @@ class _Unreadable(UserError):
     """A file of a kind that is not read. In a folder it is skipped."""
 
 
-def _standard_library() -> list[InputFile]:
-    left_out = {"test", "tests", "idle_test", "site-packages", "dist-packages"}
-    paths = []
-    for folder, subfolders, names in os.walk(sysconfig.get_path("stdlib")):
-        subfolders[:] = sorted(set(subfolders) - left_out)
-        paths += [Path(folder, name) for name in sorted(names) if name.endswith(".py")]
-    return [InputFile(path, "text", "utf-8-sig") for path in paths]
-
-
 def find_files(pattern: str, format: str, encoding: str, omit: Container, skipped: Counter) -> list[InputFile]:
     """A file, or in a fixed order the files of a folder or a glob. Those left out are named, and counted."""
 
@@ -80,8 +70,6 @@ def find_files(pattern: str, format: str, encoding: str, omit: Container, skippe
         if skipped[kind] <= _MOST_NAMED:
             note(f"skipping {reason or f'{path} ({kind})'}")
 
-    if not pattern:
-        return _standard_library()
     path = Path(pattern).expanduser()
     if path.is_file():
         return [_examine(path, format, encoding)]
@@ -103,7 +91,7 @@ def find_files(pattern: str, format: str, encoding: str, omit: Container, skippe
                     waiting.append(entry)
     is_checkout = format in ("auto", "text") and _is_checkout(paths)
     has_records = format == "auto" and any(format_by_name(path) != "text" for path in paths)
-    extras = {p for p in paths if _ABOUT_THE_DATA.fullmatch(p.name) or (has_records and _is_source_code(p))}
+    extras = {p for p in paths if _ABOUT_THE_DATA.fullmatch(p.name) or (has_records and _CODE.fullmatch(p.name))}
     files = []
     for path in sorted(paths, key=lambda path: path.parts):
         if path in extras and extras != paths and not is_checkout:
@@ -120,18 +108,15 @@ def find_files(pattern: str, format: str, encoding: str, omit: Container, skippe
     return files
 
 
-def _is_source_code(path: Path) -> bool:
-    return bool(_SOURCE_CODE.fullmatch(path.suffix.lower()))
-
-
 def _is_checkout(paths: set[Path]) -> bool:
     """As opposed to a folder of data, with the script that made it."""
-    code = [path.stat().st_size for path in paths if _is_source_code(path)]
+    code = [path.stat().st_size for path in paths if _CODE.fullmatch(path.name)]
     data = [path.stat().st_size for path in paths if format_by_name(path) != "text" or path.suffix == ".txt"]
     is_project = any(path.name in _PROJECT_FILES for path in paths)
     return bool(code) and (is_project or sum(code) > sum(data) or len(code) > 2 * len(data))
 
 
+@lru_cache(1000)
 def split_named(name: str, between_words: str = r"[^a-z]+") -> str:
     return next((_SPLITS[word] for word in re.split(between_words, name.lower()) if word in _SPLITS), "")
 
@@ -189,7 +174,7 @@ def check_json_size(size: int, path: Path) -> None:
 
 
 def _plain_suffix(path: Path) -> str:
-    return Path(path.stem if is_compressed(path) else path.name).suffix.lower()
+    return Path(path.stem if path.suffix.lower() in COMPRESSIONS else path.name).suffix.lower()
 
 
 def format_by_name(path: Path) -> str:
@@ -205,12 +190,8 @@ def refuse_lfs_pointer(path: Path) -> None:
             )
 
 
-def is_compressed(path: Path) -> bool:
-    return path.suffix.lower() in _COMPRESSIONS
-
-
 def open_bytes(path: Path) -> IO[bytes]:
-    if module := _COMPRESSIONS.get(path.suffix.lower(), io):
+    if module := COMPRESSIONS.get(path.suffix.lower(), io):
         return cast(IO[bytes], module.open(path, "rb"))
     import pyarrow  # comes with datasets
 

@@ -71,14 +71,12 @@ class HubDataset:
                 self._wait_or_give_up(error, attempt)
                 attempt += 1
 
-    def _retrying(self, action: Callable[[], _Result]) -> _Result:
-        attempt = 0
-        while True:
-            try:
-                return action()
-            except Exception as error:
-                self._wait_or_give_up(error, attempt)
-                attempt += 1
+    def _retrying(self, action: Callable[[], _Result], attempt: int = 0) -> _Result:
+        try:
+            return action()
+        except Exception as error:
+            self._wait_or_give_up(error, attempt)
+        return self._retrying(action, attempt + 1)
 
     def _wait_or_give_up(self, error: Exception, attempt: int) -> None:
         reason = printable(f"{type(error).__name__}: {' '.join(str(error).split())[:400]}")

@@ -1,7 +1,7 @@
 """An input, whether files or a Hub dataset, as one stream of documents or of conversations."""
 
-import codecs
 import lzma
+import traceback
 import zlib
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -13,16 +13,20 @@ from typing import Literal, cast
 from configurator import Count
 from parts.errors import UserError, note
 from parts.text import records
-from parts.text.conversations import turn_list, without_end_mark
+from parts.text.conversations import Content, content_of, turn_list, without_end_mark
 from parts.text.documents import SEPARATOR, Bookmark, Chunk, cut_document, excerpt, split_documents
 from parts.text.fields import BrokenRecord, Fields, Record, value_at
 from parts.text.files import UNDECODABLE, InputFile, find_files, split_named
 from parts.text.hub import HubDataset
-from parts.text.layouts import Layout, read_with, split_field
+from parts.text.layouts import Layout, split_field
+from parts.text.offers import brief
 
 _BLOCK_CHARS = 2**20
 _Document = tuple[Iterable[str], Chunk]  # its text in pieces, and all else that its chunks say
 _UNDECODABLE = "undecodable bytes, so it is not UTF-8"
+_TABLES, _TEXTUAL, _COLUMNAR = {"csv", "tsv"}, {"jsonl", "json", "csv", "tsv"}, {"parquet", "arrow"}
+_USED_BY = dict.fromkeys(("text_field", "prompt_field"), {*_TEXTUAL, *_COLUMNAR, "hf"})  # the formats that use a flag
+_USED_BY |= {"header_line": _TABLES, "quotes": _TABLES, "encoding": {"text", *_TEXTUAL}}
 
 
 @dataclass
@@ -39,6 +43,12 @@ class Reading:
     quotes: bool | None = None  # false if a table's quotation marks are text, true if they enclose fields
     special_tokens: bool = False  # a name such as <|im_end|> in a document means that token
 
+    def check_used_by(self, *readers: "Reader") -> None:
+        formats = {file.format for reader in readers for file in reader.files}
+        for key, users in (_USED_BY | {"format": formats - {"hf"}}).items():
+            if getattr(self, key) != getattr(Reading, key) and not formats & users:
+                raise UserError(f"--{key} has no effect on input read as {', '.join(sorted(formats))}. Leave it out.")
+
 
 class Reader:
     """Reads the same chunks each time. After a pass, `skipped` counts what was left out, by reason.
@@ -49,27 +59,25 @@ class Reader:
     def __init__(self, inputs: str | list, options: Reading, split: str = "", commit: str = "", omit: Container = ()):
         self.options, self.split = options, split
         self.domain_field = ""  # prepare.py may set one, whose value then labels each record's chunks
-        given = (options.text_field, options.prompt_field, options.reply_field)
-        self.asked = Fields(*([str(p) for p in (g.split(",") if isinstance(g, str) else g) if p] for g in given))
-        if sum(map(bool, (options.text_field, options.prompt_field, options.read))) > 1 or given[2] and not given[1]:
+        flags = (options.text_field, options.prompt_field, options.reply_field)
+        lists = (flag.split(",") if isinstance(flag, str) else flag for flag in flags)
+        text, prompt, reply = self.asked = Fields(*([str(path) for path in paths if path] for paths in lists))
+        if bool(text) + bool(prompt) + bool(options.read) > 1 or (reply and not prompt):
             raise UserError("give only one of these: --text_field, --prompt_field with --reply_field, or read().")
-        try:
-            codecs.lookup(options.encoding or "utf-8")
-        except LookupError:
-            raise UserError(f"there is no encoding {options.encoding}. Try utf-8, cp1252, latin-1 or utf-16.") from None
         self.skipped_files = Counter[str]()
         self.skipped = Counter[str]()
         self.layouts: list[dict] = []  # each way in which a file was read, as meta.json records it
         self.unseen = set(self.asked.paths)  # a field may first appear in any record
         self.hub = HubDataset(inputs, commit) if isinstance(inputs, str) and inputs.startswith("hf:") else None
         self.files = [InputFile(Path(self.hub.name), "hf", "")] * self.hub.file_count if self.hub else []
-        for pattern in [] if self.hub else [inputs] if isinstance(inputs, str) else inputs or [""]:
+        for pattern in [] if self.hub else [inputs] if isinstance(inputs, str) else inputs:
             self.files += find_files(str(pattern), options.format, options.encoding, omit, self.skipped_files)
         # The numbers of the files to be read, and of those that are known to hold validation text.
         self.parts = [n for n, file in enumerate(self.files) if not split or file.split in ("", "train")]
         self.with_validation = {number for number, file in enumerate(self.files) if file.split == "val"}
-        for file in (file for file in self.files if split and file.split == "test"):
-            note(f"skipping {file.path} (the test split)")
+        for file in self.files:
+            if split and file.split == "test":
+                note(f"skipping {file.path} (the test split)")
 
     @property
     def holds_conversations(self) -> bool:
@@ -85,7 +93,7 @@ class Reader:
                 yield from islice(self.chunks_of_file(number, first_document), first_chunk, None)
             elif number > first_file:
                 yield from self.chunks_of_file(number)
-        if self.unseen and not bookmark:
+        if self.unseen and not bookmark and any(layout["field"] for layout in self.layouts):
             raise UserError(f"no record of {self.files[0].path} has a field {min(self.unseen)}. Check its spelling.")
 
     def chunks_of_file(self, number: int, first_document: int = 0) -> Iterator[Chunk]:
@@ -116,8 +124,8 @@ class Reader:
             note(f"reading {file.path} as {file.format}: {what}. It begins {excerpt(start, 200)}")
 
     def _from_text(self, file: InputFile) -> Iterator[_Document]:
-        for field in filter(None, [self.domain_field, *self.asked.prompt]):
-            raise UserError(f"{file.path} is read as plain text, with no field {field}. Name its --format.")
+        if self.domain_field:
+            raise UserError(f"{file.path} is read as plain text, with no field {self.domain_field}. Name its --format.")
         for pieces in self._split(self._text_blocks(file)):
             if start := next(pieces):
                 self._show(file, "", start)
@@ -155,7 +163,7 @@ class Reader:
     def _from_records(self, number: int) -> Iterator[_Document]:
         """A document for each record, or several if it has separators. One that is left out keeps its place."""
         file, layout = self.files[number], None
-        found = ((f"{file.path}, {position}", _as_record(value)) for position, value in self._records(number))
+        found = records.with_parsed_cells((f"{file.path}, {at}", _as_record(v)) for at, v in self._records(number))
         head = records.first_few(found)
         samples = [record for _, record in head if isinstance(record, dict)]
         labels = [self.domain_field, split_field(samples)]
@@ -169,6 +177,7 @@ class Reader:
                 elif self._is_in_split(split_named(str(value_at(record, labels[1]))), number):
                     if not (layout or self.options.read):
                         layout = Layout(samples or [record], str(file.path), self.asked, labels)
+                        self.unseen &= set(layout.fields.paths)
                     documents = self._from_record(record, layout, file, where)
             except BrokenRecord as fault:
                 self.reject(where, str(fault))
@@ -176,18 +185,18 @@ class Reader:
 
     def _is_in_split(self, split: str, number: int) -> bool:
         file = self.files[number]
-        if split and split == split_named(file.path.name):  # then the file's name tells whether it was asked for
-            split = ""
-        split = split or file.split or "train"
-        self.with_validation |= {number} if split == "val" else set()
+        if not split or split == split_named(file.path.name):  # then the file's name tells whether it was asked for
+            split = file.split or "train"
+        if split == "val":
+            self.with_validation.add(number)
         self.skipped["records of the test split"] += (self.split, split) == ("train", "test")
         return self.split in ("", split)
 
     def _from_record(self, record: Record, layout: Layout | None, file: InputFile, where: str) -> list[_Document]:
-        self.unseen -= {path for path in self.unseen if value_at(record, path) is not None}
+        self.unseen = {path for path in self.unseen if value_at(record, path) is None}
         label = value_at(record, self.domain_field) if self.domain_field else None
         domain = self.domain_field and (("" if label is None else str(label).strip()) or "none")
-        content = layout.read(record, where) if layout else read_with(cast(Callable, self.options.read), record, where)
+        content = layout.read(record, where) if layout else _read_with(cast(Callable, self.options.read), record, where)
         field, about = ",".join(layout.fields.paths) if layout else "read()", Chunk("", True, domain, where=where)
         if not content or (isinstance(content, str) and content.isspace()):
             reason = "marked as not to be learnt" if content == [] else "without text" if layout else "dropped by read"
@@ -197,8 +206,8 @@ class Reader:
             self._show(file, field, text := _cleaned(content))
             is_whole = SEPARATOR not in text and self.options.document != "line"
             return [([part], about) for part in ([text] if is_whole else map("".join, self._split([text]))) if part]
-        if self.options.document == "line":
-            raise UserError(f"{where} is a conversation, which --document=line cannot split. Leave that out.")
+        if self.options.document == "line" or self.options.special_tokens:
+            raise UserError(f"{where} is a conversation. --document and --special_tokens are only for plain text.")
         turns = tuple((role, _cleaned(without_end_mark(role, text))) for role, text, _ in content)
         learnt = tuple(turn.learnt for turn in content if turn.role == "assistant")
         self.skipped["end marks spelt out after replies"] += sum(without_end_mark(r, t) != t for r, t, _ in content)
@@ -212,6 +221,22 @@ class Reader:
             fault = fault.replace("UTF-8", self.options.encoding or "UTF-8")
             raise UserError(f"{where}: {fault}. {way_out}, or leave such parts out with --skip_bad.")
         self.skipped[counted_as] += 1
+
+
+def _read_with(read: Callable, record: Record, where: str) -> Content:
+    """The user's own function, in place of a layout."""
+    try:
+        result = read(record)
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[:2][-1]
+        fault = f"read() fails at {frame.filename}, line {frame.lineno}, with {type(error).__name__}: {error}"
+        raise UserError(f"{where}: {fault}. The record is {brief.repr(record):.1000}") from None
+    if result is None or isinstance(result, str):
+        return result
+    if not turn_list(result):
+        wanted = "a text, None, or a list of turns such as {'role': 'user', 'content': 'Hi'}"
+        raise UserError(f"{where}: read() must return {wanted}, and not {brief.repr(result):.300}")
+    return content_of({"turns": result}, Fields(prompt=["turns"]))
 
 
 def _as_record(value: object) -> object:

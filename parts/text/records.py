@@ -1,29 +1,25 @@
 """The records of a file: JSON whatever it is wrapped in, JSON Lines, CSV, TSV, Parquet and Arrow."""
 
+import ast
 import csv
 import json
 import re
 import shutil
 import statistics
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
 from parts.errors import UserError
+from parts.text import files
 from parts.text.conversations import turn_list
 from parts.text.documents import excerpt
 from parts.text.fields import BrokenRecord, has_words, is_prose, leaves, name_of, names
-from parts.text.files import (
-    MAX_JSON_BYTES,
-    InputFile,
-    check_json_size,
-    is_compressed,
-    note_once,
-    open_bytes,
-    split_named,
-)
+from parts.text.files import InputFile, note_once, split_named
 from parts.text.layouts import SIDES, TEXTS
 
 MAX_RECORD_CHARS = 2**25
@@ -34,12 +30,11 @@ _NO_DELIMITER = "\uffff"  # with a single column, a comma is part of the text
 _COLUMNS = TEXTS + SIDES + names("id index name word title body label sentence smiles messages review comment lyrics")
 
 
-def _check_length(chars: int, path: Path, line: int) -> None:
-    if chars > MAX_RECORD_CHARS:
-        raise UserError(
-            f"{path}, line {line}: a record is over the limit of {MAX_RECORD_CHARS:,} characters. "
-            "Check for an unclosed quote, or save the data as JSON Lines or as plain text."
-        )
+def _too_long(path: Path, line: int) -> UserError:
+    return UserError(
+        f"{path}, line {line}: a record is over the limit of {MAX_RECORD_CHARS:,} characters. "
+        "Check for an unclosed quote, or save the data as JSON Lines or as plain text."
+    )
 
 
 def first_few(items: Iterator) -> list:
@@ -52,10 +47,36 @@ def first_few(items: Iterator) -> list:
     return head
 
 
+def with_parsed_cells(found: Records) -> Records:
+    """Parses the columns that mostly spell out turns, exchanges, or what pandas held. Other JSON is text to learn."""
+    head, votes = first_few(found), Counter[str]()
+    for key, cell in chain.from_iterable(record.items() for _, record in head if isinstance(record, dict)):
+        if isinstance(cell, str) and cell not in ("", "[]"):
+            value = _parsed(cell)
+            is_python = value is not cell and re.match(r"[\[{]+'", cell)
+            has_sides = isinstance(value, list) and any(name_of(path) in SIDES for path, _ in leaves(value))
+            votes[key] += 1 if is_python or has_sides or turn_list(value) else -1
+    keys = set(+votes)
+    for position, record in chain(head, found):
+        if keys and isinstance(record, dict):
+            record |= {key: _parsed(record[key]) for key in keys & record.keys()}
+        yield position, record
+
+
+def _parsed(cell: object) -> object:
+    """A table's cell holds a list as JSON, or as Python writes it."""
+    if isinstance(cell, str) and cell.startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(cell)
+    return cell
+
+
 def _lines_of(file: InputFile) -> Iterator[str]:
     with file.open_text() as stream:
-        for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD_CHARS + 1), ""), 1):
-            _check_length(len(line), file.path, number)
+        for number, line in enumerate(iter(partial(stream.readline, MAX_RECORD_CHARS + 1), ""), 1):
+            if len(line) > MAX_RECORD_CHARS:
+                raise _too_long(file.path, number)
             yield line
 
 
@@ -66,14 +87,15 @@ def json_lines(file: InputFile) -> Records:
             value = json.loads(line) if line.strip() else None
         except (ValueError, RecursionError) as error:
             value = BrokenRecord(f"invalid JSON ({getattr(error, 'msg', 'nested too deeply, or too long a number')})")
-        yield from ((f"line {number}", record) for record in _unbatched([value]))
+        for record in _unbatched([value]):
+            yield f"line {number}", record
 
 
 def json_document(file: InputFile, asked: list[str]) -> Records:
     """The records within the file's one value, or its values if there are several."""
     with file.open_text() as stream:
-        text = stream.read(MAX_JSON_BYTES + 1)
-    check_json_size(len(text), file.path)  # a compressed file shows its size only now
+        text = stream.read(files.MAX_JSON_BYTES + 1)
+    files.check_json_size(len(text), file.path)  # a compressed file shows its size only now
     values, at, decode = [], 0, json.JSONDecoder().raw_decode
     try:
         while (space := _SPACE.match(text, at)) and space.end() < len(text):
@@ -141,8 +163,8 @@ def columnar_records(file: InputFile) -> Records:
     import pyarrow.parquet  # comes with datasets
 
     with ExitStack() as stack:
-        stream = stack.enter_context(open_bytes(file.path))
-        if is_compressed(file.path):  # these formats are read from their end
+        stream = stack.enter_context(files.open_bytes(file.path))
+        if file.path.suffix.lower() in files.COMPRESSIONS:  # these formats are read from their end
             unpacked = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(stream, unpacked)
             stream = unpacked
@@ -202,7 +224,8 @@ def _rows(
         except StopIteration:
             return
         except csv.Error as error:
-            _check_length(MAX_RECORD_CHARS + ("field limit" in str(error)), file.path, number)
+            if "field limit" in str(error):
+                raise _too_long(file.path, number) from None
             yield number, None
 
 
