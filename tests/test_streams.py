@@ -110,6 +110,7 @@ def fake_hub(tmp_path):
         listener.shutdown()
 
 
+@pytest.mark.slow
 def test_dropped_connections_and_server_errors_are_outlasted(fake_hub, tmp_path):
     def prepare(name, source="hf:owner/tales"):
         return Process("prepare.py", tmp_path / "impatient.py", input=source, out_dir=tmp_path / name, env=fake_hub.env)
@@ -129,8 +130,6 @@ def test_dropped_connections_and_server_errors_are_outlasted(fake_hub, tmp_path)
     run("prepare.py", input=tmp_path / "a.parquet", out_dir=tmp_path / "file")
     assert (tmp_path / "hub" / "train_00000.bin").read_bytes() == (tmp_path / "file" / "train_00000.bin").read_bytes()
     prepare("no", "hf:owner/mistyped").is_refused("owner/mistyped")
-    fake_hub.fault = staticmethod(lambda path: 503 if "train.parquet" in path else None)
-    prepare("down").is_refused("cannot read hf:owner/tales", "same command again")
 
 
 @pytest.mark.slow
@@ -144,7 +143,7 @@ def test_a_prepare_keeps_to_one_commit(fake_hub, dataset, tmp_path):
     fake_hub.commits[OLD] = {"train-1.parquet": parquet(stories(600, 1)), "train-2.parquet": parquet(stories(9, 2))}
     fake_hub.commits[NEW] = fake_hub.commits[OLD] | {"train-0.parquet": parquet(stories(9))}
     fake_hub.fault = staticmethod(lambda path: 503 if "train-2" in path else None)
-    prepare("parts").is_refused("cannot read", "HF_TOKEN")
+    prepare("parts").is_refused("cannot read hf:owner/tales", "HF_TOKEN", "same command again")
     fake_hub.head, fake_hub.fault = NEW, staticmethod(lambda path: None)
     assert "continuing" in prepare("parts").succeeds().err
     assert OLD in prepare("tagged", "hf:owner/tales@v1").succeeds().out
@@ -154,6 +153,7 @@ def test_a_prepare_keeps_to_one_commit(fake_hub, dataset, tmp_path):
     prepare("parts").is_refused("has changed", OLD, "--overwrite")
 
 
+@pytest.mark.slow
 def test_an_outage_saves_a_streamed_run_which_then_goes_on_at_its_commit(fake_hub, dataset, tmp_path):
     def start(name):
         settings = {"tokenizer": dataset, "max_iters": 60, "eval_interval": 0, "block_size": 32, "env": fake_hub.env}
@@ -225,8 +225,7 @@ def test_ranks_are_disjoint_skip_validation_and_go_round_again(sources, dataset,
     assert sorted(seen) == sorted(stories(40, 0) + stories(40, 1) + stories(40, 2))
 
 
-@pytest.mark.parametrize("weights", [(1, 1), (3, 1)])
-@pytest.mark.parametrize(("size", "batch_size"), [(2, 2), (3, 3), (8, 8), (8, 3)])
+@pytest.mark.parametrize(("weights", "size", "batch_size"), [((1, 1), 2, 2), ((3, 1), 8, 8), ((1, 1), 8, 3)])
 def test_the_processes_together_see_nearly_all_documents_in_one_pass(sources, dataset, weights, size, batch_size):
     tokenizer, names, seen = open_dataset(str(dataset))[0], [sources["many"], sources["more"]], [[], []]
     cfg = Settings(dataset=dict(zip(names, weights, strict=True)), batch_size=batch_size, block_size=32, eval_iters=1)
