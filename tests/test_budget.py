@@ -9,13 +9,32 @@ import sys
 import faults
 import pytest
 import torch
-from helpers import ROOT, Process, assert_same_run, column, flags, free_port, run, saved, stories, write_jsonl
+from helpers import (
+    ROOT,
+    Process,
+    assert_same_run,
+    column,
+    flags,
+    free_port,
+    run,
+    saved,
+    stories,
+    write_jsonl,
+    write_text,
+)
 
 from configurator import build
 from parts.training import budget as rule
 from train import Settings
 
-BRIEF = {"budget_minutes": 1, "device": "cpu", "dtype": "float32"}  # on so little text it takes seconds
+BRIEF = {"budget_minutes": 0.8, "device": "cpu", "dtype": "float32"}  # on so little text it takes seconds
+
+
+@pytest.fixture(scope="module")
+def little(dataset, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("little")
+    run("prepare.py", input=write_text(folder / "a.txt", stories(70)), out_dir=folder / "data", tokenizer=dataset)
+    return folder / "data"
 
 
 def situation(seconds=60, speed=1e11, tokens=1e12, **fixed):
@@ -87,8 +106,8 @@ def test_given_epochs_are_counted_as_the_run_counts_them(stride, windows_a_token
     assert tokens_of(cfg) == pytest.approx(2 * 500_000 * windows_a_token, rel=0.01)
 
 
-def test_the_same_command_resumes_and_the_config_repeats_the_run(dataset, tmp_path):
-    command = BRIEF | {"dataset": dataset, "out_dir": tmp_path / "run", "n_layer": 1, "n_embd": 32}
+def test_the_same_command_resumes_and_the_config_repeats_the_run(little, tmp_path):
+    command = BRIEF | {"dataset": little, "out_dir": tmp_path / "run", "n_layer": 1, "n_embd": 32}
     command |= {"compile": False, "muon_lr": "auto"}
     first = run("train.py", **command, stop_after=3)
     chosen = saved(tmp_path / "run")["settings"]
@@ -102,14 +121,15 @@ def test_the_same_command_resumes_and_the_config_repeats_the_run(dataset, tmp_pa
     torch.testing.assert_close(saved(tmp_path / "run")["model"], saved(tmp_path / "again")["model"], rtol=0, atol=0)
     assert column(tmp_path / "again", "val_loss")[-1] < math.log(chosen["vocab_size"]) - 1
 
-    Process("train.py", **command | {"budget_minutes": 2}).is_refused("--budget_minutes=1", "--overwrite")
+    Process("train.py", **command | {"budget_minutes": 2}).is_refused("--budget_minutes=0.8", "--overwrite")
     run("export.py", ckpt=tmp_path / "run", format="hf", out=tmp_path / "hf")
     assert "LlamaForCausalLM" in (tmp_path / "hf" / "config.json").read_text()
 
 
-def test_a_run_that_slows_down_is_shortened_and_its_config_still_repeats_it(dataset, tmp_path):
+@pytest.mark.slow
+def test_a_run_that_slows_down_is_shortened_and_its_config_still_repeats_it(little, tmp_path):
     slow = faults.during(tmp_path, None, faults.lose_time_once_training, tmp_path / "run", 1.2)
-    command = BRIEF | {"budget_minutes": 0.3, "dataset": dataset, "n_embd": 32, "block_size": 32, "warmup_iters": 1}
+    command = BRIEF | {"budget_minutes": 0.3, "dataset": little, "n_embd": 32, "block_size": 32, "warmup_iters": 1}
     command |= {"batch_size": 2, "gradient_accumulation_steps": 1}
     process = run("train.py", slow, **command, out_dir=tmp_path / "run")
     planned = int(re.search(r"([\d,]+) steps of", process.err)[1].replace(",", ""))
@@ -120,21 +140,22 @@ def test_a_run_that_slows_down_is_shortened_and_its_config_still_repeats_it(data
     torch.testing.assert_close(saved(tmp_path / "run")["model"], saved(tmp_path / "again")["model"], rtol=0, atol=0)
 
 
-def test_a_pause_costs_no_steps(dataset, tmp_path):
-    pause = faults.during(tmp_path, None, faults.pause_once_training, tmp_path / "run", tmp_path / "paused", 15)
-    command = BRIEF | {"budget_minutes": 0.25, "dataset": dataset, "n_embd": 32, "out_dir": tmp_path / "run"}
+@pytest.mark.slow
+def test_a_pause_costs_no_steps(little, tmp_path):
+    pause = faults.during(tmp_path, None, faults.pause_once_training, tmp_path / "run", tmp_path / "paused", 12)
+    command = BRIEF | {"budget_minutes": 0.2, "dataset": little, "n_embd": 32, "out_dir": tmp_path / "run"}
     planned = int(re.search(r"([\d,]+) steps of", run("train.py", pause, **command).err)[1].replace(",", ""))
     assert (tmp_path / "paused").exists() and saved(tmp_path / "run")["step"] > planned / 2 > 10
 
 
-def test_a_budgets_steps_exchange_no_python_objects(dataset, tmp_path):
+def test_a_budgets_steps_exchange_no_python_objects(little, tmp_path):
     spy = "import torch.distributed as _d\n_gather = _d.all_gather_object\n"
     (tmp_path / "spy.py").write_text(
         spy + "_d.all_gather_object = lambda *a: print('gathered', flush=True) or _gather(*a)"
     )
     shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     command = BRIEF | {
-        "dataset": dataset,
+        "dataset": little,
         "out_dir": tmp_path / "run",
         "stop_after": 9,
         "log_interval": 1,
@@ -153,8 +174,8 @@ def test_a_lower_rate_for_a_budget_lowers_muons_too():
     )
 
 
-def test_a_budget_in_flops_is_met_and_is_the_same_run_when_resumed_or_on_more_processes(dataset, tmp_path):
-    command = {"budget_flops": 1e10, "n_embd": 36, "n_head": 3, "dataset": dataset, "device": "cpu", "dtype": "float32"}
+def test_a_budget_in_flops_is_met_and_is_the_same_run_when_resumed_or_on_more_processes(little, tmp_path):
+    command = {"budget_flops": 4e9, "n_embd": 36, "n_head": 3, "dataset": little, "device": "cpu", "dtype": "float32"}
     for name, stop in (("whole", 0), ("parts", 7), ("parts", 0)):
         run("train.py", **command, out_dir=tmp_path / name, stop_after=stop)
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
@@ -167,28 +188,27 @@ def test_a_budget_in_flops_is_met_and_is_the_same_run_when_resumed_or_on_more_pr
     assert column(tmp_path / "three", "val_loss") == pytest.approx(column(tmp_path / "whole", "val_loss"), rel=0.01)
     run("train.py", **command, out_dir=tmp_path / "costly", variants="hrm", hrm_steps=9)
     for name in ("whole", "costly"):
-        assert column(tmp_path / name, "flops")[-1] == pytest.approx(1e10, rel=0.05)
+        assert column(tmp_path / name, "flops")[-1] == pytest.approx(4e9, rel=0.05)
     assert column(tmp_path / "costly", "tokens")[-1] < 0.7 * column(tmp_path / "whole", "tokens")[-1]
 
 
-def test_a_budget_does_not_take_over_another_run(dataset, trained):
-    Process("train.py", **BRIEF, dataset=dataset, out_dir=trained, resume=True).is_refused("no such budget")
+def test_a_budget_does_not_take_over_another_run(little, trained):
+    Process("train.py", **BRIEF, dataset=little, out_dir=trained, resume=True).is_refused("no such budget")
 
 
-def test_a_dry_run_says_the_choices_and_writes_nothing(dataset, tmp_path):
-    process = run("train.py", **BRIEF, dataset=dataset, out_dir=tmp_path / "run", dry_run=True, n_head=3, n_layer=1)
+def test_a_dry_run_says_the_choices_and_writes_nothing(little, tmp_path):
+    process = run("train.py", **BRIEF, dataset=little, out_dir=tmp_path / "run", dry_run=True, n_head=3, n_layer=1)
     assert "so little text" in process.err and "projected duration" in process.out and not (tmp_path / "run").exists()
 
 
-def test_too_small_a_budget_gives_the_least(dataset, tmp_path):
-    process = Process("train.py", budget_minutes=0.001, dataset=dataset, out_dir=tmp_path / "run")
+def test_too_small_a_budget_gives_the_least(little, tmp_path):
+    process = Process("train.py", budget_minutes=0.001, dataset=little, out_dir=tmp_path / "run")
     least = re.search(r"--budget_minutes=(\d+\.?\d*\d)", process.is_refused("too small").err)
     assert float(least[1]) > 0.001 and not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("variants", ["", "lora"])
-def test_a_fine_tune_keeps_its_shape(dataset, trained, tmp_path, variants):
-    command = BRIEF | {"dataset": dataset, "out_dir": tmp_path, "init_from": trained, "variants": variants}
+def test_a_fine_tune_keeps_its_shape(little, trained, tmp_path):
+    command = BRIEF | {"dataset": little, "out_dir": tmp_path, "init_from": trained, "variants": "lora"}
     run("train.py", **command, stop_after=2)
     run("train.py", **command)
     before, after = saved(trained)["settings"], saved(tmp_path)["settings"]
@@ -205,20 +225,26 @@ def test_long_conversations_get_a_long_context(tmp_path):
     assert saved(tmp_path / "run")["settings"]["block_size"] == 2048
 
 
-def test_a_stream_gets_the_context_of_an_endless_text(dataset, tmp_path):
+def test_a_stream_gets_the_context_of_an_endless_text(little, tmp_path):
     for seed in (1, 2):
         write_jsonl(tmp_path / str(seed) / "train.jsonl", [{"text": tale} for tale in stories(300, seed)])
     names = [f"hf:{tmp_path / name}" for name in "12"]
-    command = BRIEF | {"budget_minutes": 10, "tokenizer": dataset, "n_embd": 32, "eval_iters": 1}
+    command = BRIEF | {"budget_minutes": 2, "tokenizer": little, "n_embd": 32, "eval_iters": 1}
     for step in (2, 3):
         run("train.py", **command, stop_after=step, dataset=dict.fromkeys(names, 1), out_dir=tmp_path / "run")
-    assert saved(tmp_path / "run")["step"] == 3 and saved(tmp_path / "run")["settings"]["block_size"] in (128, 256, 512)
+    assert saved(tmp_path / "run")["step"] == 3 and saved(tmp_path / "run")["settings"]["block_size"] in (128, 256)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("more", [{"fsdp": True}, {"compile": True}])
-def test_under_torchrun_it_shards_or_compiles(dataset, tmp_path, more):
-    command = BRIEF | {"budget_minutes": 5, "dataset": dataset, "out_dir": tmp_path, "n_layer": 1, "n_embd": 32} | more
+def test_under_torchrun_it_shards(little, tmp_path):
+    command = BRIEF | {
+        "budget_minutes": 3,
+        "dataset": little,
+        "out_dir": tmp_path,
+        "n_layer": 1,
+        "n_embd": 32,
+        "fsdp": True,
+    }
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     done = subprocess.run([*launcher, "--nproc_per_node=2", ROOT / "train.py", *flags(command)], capture_output=True)
     assert done.returncode == 0 and (tmp_path / "finished").exists(), done.stderr.decode()

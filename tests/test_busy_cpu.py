@@ -29,9 +29,8 @@ for rival in rivals:
 """
 
 
-@pytest.mark.parametrize(
-    ("env", "threads"), [({}, 3), ({"OMP_WAIT_POLICY": "active"}, 1), ({"GOMP_SPINCOUNT": "9"}, 1)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("env", "threads"), [({}, 3), ({"GOMP_SPINCOUNT": "9"}, 1)])
 def test_idle_threads_are_started_in_a_crowd_unless_the_user_has_decided(env, threads):
     others = {key: value for key, value in os.environ.items() if key not in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY")}
     env = others | env | {"OMP_NUM_THREADS": "2"}

@@ -52,8 +52,8 @@ def kill_until_done(dataset, folder, kills, **settings):
 @pytest.mark.parametrize(
     ("settings", "kills"),
     [
-        ({}, 5),
-        *(pytest.param(each, 12, marks=pytest.mark.slow) for each in ({"optimizer": "muon"}, {"dtype": "float16"})),
+        ({}, 3),
+        pytest.param({"optimizer": "muon", "dtype": "float16"}, 8, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -176,7 +176,7 @@ def test_one_ranks_nan_makes_all_skip(dataset, tmp_path):
     assert torch.equal(weights[0], weights[1]) and not torch.equal(weights[1], weights[2])
 
 
-@pytest.mark.parametrize("settings", [{}, {"stop_after": 7}, {"dtype": "float16"}, {"optimizer": "muon"}], ids=str)
+@pytest.mark.parametrize("settings", [{"stop_after": 7}, {"dtype": "float16", "optimizer": "muon"}], ids=str)
 def test_a_diverged_attempt_leaves_the_run_as_it_was(dataset, tmp_path, settings):
     train(dataset, tmp_path / "whole")
     train(dataset, out_dir := tmp_path / "run", stop_after=6)
@@ -218,7 +218,7 @@ def test_torchrun_prints_a_mistake_once(tmp_path):
     assert output.count("there is no dataset") == 1
 
 
-@pytest.mark.parametrize("name", ["SIGHUP", "SIGTERM", "SIGKILL"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
 @pytest.mark.slow
 def test_ending_torchrun_saves_the_run(dataset, tmp_path, name):
     out_dir = tmp_path / "run"

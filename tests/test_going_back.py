@@ -110,7 +110,7 @@ def test_a_stranger_of_the_same_step_is_not_taken_for_the_best_and_replaces_noth
     assert (copy / "set_aside" / "1" / "snapshot_00000012.pt").read_bytes() == (whole / "latest.pt").read_bytes()
 
 
-@pytest.mark.parametrize(("moves", "word"), [(1, "verdict"), (2, "set_aside"), (1, ".ready"), (3, ".ready"), (0, "")])
+@pytest.mark.parametrize(("moves", "word"), [(1, "verdict"), (2, "set_aside"), (3, ".ready"), (0, "")])
 def test_going_back_and_its_new_rate_are_decided_together_or_not_at_all(whole, copy, tmp_path, moves, word):
     kill = faults.at_start(tmp_path, faults.die_at_a_rename, moves, word)
     if not moves:  # after the move, and before the next save

@@ -111,6 +111,7 @@ def test_it_needs_a_trained_model(dataset, tmp_path):
     start_training(dataset, tmp_path, variants="lora").is_refused("--init_from")
 
 
+@pytest.mark.slow
 def test_it_learns_to_end_a_reply_with_a_token_that_the_base_never_saw(dataset, tmp_path):
     train(dataset, trained := tmp_path / "base", block_size=64, max_iters=80, eval_interval=0)
     records = [{"prompt": f"And {n}?", "completion": tale.split(".")[0] + "."} for n, tale in enumerate(stories(300))]

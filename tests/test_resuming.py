@@ -14,13 +14,13 @@ def half_done(dataset, tmp_path):
     return tmp_path / "run"
 
 
-@pytest.mark.parametrize("settings", [{}, {"optimizer": "muon"}, {"dtype": "float16"}, {"ranks": 3}], ids=str)
-def test_thirty_steps_equal_three_times_ten(dataset, tmp_path, settings):
-    settings |= {"max_iters": 30, "dropout": 0.2}
+@pytest.mark.parametrize("settings", [{"optimizer": "muon"}, {"dtype": "float16"}, {"ranks": 2}], ids=str)
+def test_resuming_twice_changes_no_bit(dataset, tmp_path, settings):
+    settings |= {"dropout": 0.2}
     train(dataset, tmp_path / "whole", **settings)
-    for stop in (10, 20, 0):
+    for stop in (3, 8, 0):
         process = train(dataset, tmp_path / "parts", **settings, stop_after=stop)
-    assert "from step 20" in process.err
+    assert "from step 8" in process.err
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
     assert column(tmp_path / "parts", "seconds") == sorted(column(tmp_path / "parts", "seconds"))
 

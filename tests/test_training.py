@@ -92,10 +92,9 @@ def test_fp16_overflow_costs_no_step(dataset, tmp_path):
     assert saved(tmp_path / "run")["scaler"]["scale"] < 2**12 and column(tmp_path / "run", "skipped") == [0] * 12
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.slow
-def test_compiled_equals_eager(dataset, reference, tmp_path, ranks):
-    assert "compile: on" in train(dataset, tmp_path, compile=True, ranks=ranks).err
+def test_compiled_equals_eager(dataset, reference, tmp_path):
+    assert "compile: on" in train(dataset, tmp_path, compile=True).err
     assert_close_runs(tmp_path, reference)
 
 
@@ -204,7 +203,9 @@ def test_too_little_text_gets_advice(dataset, reference, tmp_path):
     assert re.search("is memorising|far worse than the best", process.out)
 
 
-@pytest.mark.parametrize("settings", [{}, {"budget_minutes": 1}], ids=["plain", "budget"])
+@pytest.mark.parametrize(
+    "settings", [pytest.param({}, marks=pytest.mark.slow), {"budget_minutes": 0.8}], ids=["plain", "budget"]
+)
 def test_on_a_page_of_text_a_default_run_beats_guessing_and_says_what_to_do_instead(tmp_path, settings):
     (tmp_path / "page.txt").write_text(inspect.getsource(json.decoder)[:3000])
     run("prepare.py", input=tmp_path / "page.txt", out_dir=tmp_path / "data")

@@ -191,13 +191,12 @@ def test_a_recurrent_state_does_not_grow_with_the_text(settings):
         cache = Cache(capacity)
         for token in TOKENS[:, :capacity].split(1, dim=1):
             model.logits(token, cache)
-        sizes.append(
-            sum(part.numel() for kept in cache.states.values() for part in (*kept.now, *kept.before, *kept.inputs))
-        )
-        assert {name for _, name in cache.buffers} == {"k", "v", "tokens"}
+        sizes.append(sum(part.numel() for kept in cache.states.values() for part in kept.state))
+        assert {name for _, name in cache.buffers} == {"k", "v"}
     assert sizes[0] == sizes[1] > 0
 
 
+@pytest.mark.slow
 def test_the_hybrid_preset_gives_its_size_and_trains_sharded_when_tiny(domains, tmp_path):
     small("ssm", n_layer=2)
     process = Process(

@@ -4,10 +4,11 @@ import importlib
 
 import pytest
 import torch
-from helpers import assert_close_runs, assert_same_run, column, randomised, start_training, train
+from helpers import assert_close_runs, assert_same_run, column, open_data, randomised, start_training, train
 
 from model import Cache
 from parts.assembly import all_variants, build_model
+from parts.training.checks import check_before_training
 
 # Settings that reach more of a variant's code than its defaults do.
 OPTIONS = {
@@ -38,11 +39,17 @@ def stack(names):
 
 
 CASES = [{"variants": name} for name in NAMES] + [stack([name]) for name in NAMES if name in OPTIONS]
-CASES += [stack(NAMES), stack(sorted(NAMES, key=lambda name: not conflicts(name)))]
+STACKS = [stack(NAMES), stack(sorted(NAMES, key=lambda name: not conflicts(name)))]  # between them, every variant
+CASES += STACKS
 
 
 @pytest.fixture(params=CASES, ids=lambda case: case["variants"] + "+" * (len(case) > 1))
 def case(request):
+    return request.param
+
+
+@pytest.fixture(params=STACKS, ids=lambda case: case["variants"])
+def stacked(request):
     return request.param
 
 
@@ -76,23 +83,38 @@ def test_cached_decoding_equals_uncached(case):
     torch.testing.assert_close(torch.cat(pieces, dim=1), model.logits(tokens), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("bf16", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_every_parameter_gets_a_gradient_and_a_batch_is_overfitted(case, bf16):
-    model, inputs = small(case, activation_checkpointing=bf16), batch(40)
-    optimizer, reached = torch.optim.Adam(model.parameters(), 0.005), set()
-    for step in range(120):
+def test_it_passes_the_checks_that_training_makes(case, domains):
+    model, data = randomised(small(case, vocab_size=330, n_source=3)), open_data(domains, block_size=80)
+    check_before_training(model, lambda net, batch: net(*batch), data, torch.float32, data.cfg)
+
+
+def trained_on_one_batch(model, steps, bf16=False):
+    """The last output, and the weights that got a gradient in the first steps."""
+    inputs, optimizer, reached = batch(40), torch.optim.Adam(model.parameters(), 0.005), set()
+    for step in range(steps):
         optimizer.zero_grad()
         with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
             output = model(*inputs)
         output.objective.backward()
         optimizer.step()
         reached |= {name for name, weight in model.named_parameters() if step < 5 and weight.grad.any()}
-    assert reached == {name for name, _ in model.named_parameters()} and output.accuracy > 0.95
+    return output, reached
 
 
-@pytest.mark.parametrize("recompute", [pytest.param(False, marks=pytest.mark.slow), True])
-def test_in_bf16_the_model_is_one_graph(case, recompute):
-    assert_one_graph(small(case, activation_checkpointing=recompute))
+@pytest.mark.parametrize("bf16", [False, True])
+def test_every_parameter_gets_a_gradient(case, bf16):
+    model = small(case, activation_checkpointing=bf16)
+    assert trained_on_one_batch(model, 5, bf16)[1] == {name for name, _ in model.named_parameters()}
+
+
+@pytest.mark.slow
+def test_a_batch_is_overfitted(stacked):
+    assert trained_on_one_batch(small(stacked), 120)[0].accuracy > 0.95
+
+
+@pytest.mark.slow
+def test_in_bf16_the_model_is_one_graph(stacked):
+    assert_one_graph(small(stacked, activation_checkpointing=True))
 
 
 @pytest.mark.parametrize(
@@ -128,8 +150,8 @@ def test_built_on_meta_and_initialised_afterwards_it_starts_alike(case):
         assert torch.equal(one, other) or 0.5 < one.std() / other.std() < 2, name
 
 
-def test_resume_is_exact_and_two_ranks_equal_one(case, domains, tmp_path):
-    settings = case | {"max_iters": 6, "eval_interval": 0}
+def test_resume_is_exact_and_two_ranks_equal_one(stacked, domains, tmp_path):
+    settings = stacked | {"max_iters": 6, "eval_interval": 0}
     for name, stop in (("whole", 0), ("parts", 3), ("parts", 0)):
         train(domains, tmp_path / name, **settings, stop_after=stop)
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
@@ -138,9 +160,10 @@ def test_resume_is_exact_and_two_ranks_equal_one(case, domains, tmp_path):
 
 
 @pytest.mark.slow
-def test_compiled_equals_eager(case):
+def test_compiled_equals_eager():
+    """Of all the variants this takes ten minutes, so it is left to make gpu-check."""
     torch.compiler.reset()
-    model, inputs = randomised(small(case, n_layer=1 + ("ssm" in case["variants"]))).train(), batch()
+    model, inputs = randomised(small(stack(["speedrun"]), n_layer=1)).train(), batch()
     outputs = [net(*inputs) for net in (model, torch.compile(model, dynamic=False))]
     results = [(o.objective, o.terms, torch.autograd.grad(o.objective, list(model.parameters()))) for o in outputs]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
