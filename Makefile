@@ -19,7 +19,7 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(PYTEST)
 
-# Also compiles every variant, downloads models, builds the wheel, and runs soaks, llama.cpp and the README.
+# Also compiles, downloads models, builds the wheel, and runs soaks, llama.cpp and the README.
 test-all: .venv/installed-dev
 	$(PYTEST) -m "slow or not slow"
 

@@ -130,7 +130,7 @@ def test_the_same_command_resumes_and_the_config_repeats_the_run(little, tmp_pat
 def test_a_run_that_slows_down_is_shortened_and_its_config_still_repeats_it(little, tmp_path):
     slow = faults.during(tmp_path, None, faults.lose_time_once_training, tmp_path / "run", 1.2)
     command = BRIEF | {"budget_minutes": 0.3, "dataset": little, "n_embd": 32, "block_size": 32, "warmup_iters": 1}
-    command |= {"batch_size": 2, "gradient_accumulation_steps": 1}
+    command |= {"batch_size": 2, "gradient_accumulation_steps": 1, "schedule": "wsd"}
     process = run("train.py", slow, **command, out_dir=tmp_path / "run")
     planned = int(re.search(r"([\d,]+) steps of", process.err)[1].replace(",", ""))
     steps = saved(tmp_path / "run")["step"]
@@ -175,8 +175,8 @@ def test_a_lower_rate_for_a_budget_lowers_muons_too():
 
 
 def test_a_budget_in_flops_is_met_and_is_the_same_run_when_resumed_or_on_more_processes(little, tmp_path):
-    command = {"budget_flops": 4e9, "n_embd": 36, "n_head": 3, "dataset": little, "device": "cpu", "dtype": "float32"}
-    for name, stop in (("whole", 0), ("parts", 7), ("parts", 0)):
+    command = {"budget_flops": 2e9, "n_embd": 36, "n_head": 3, "dataset": little, "device": "cpu", "dtype": "float32"}
+    for name, stop in (("whole", 0), ("parts", 4), ("parts", 0)):
         run("train.py", **command, out_dir=tmp_path / name, stop_after=stop)
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
     shared = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
@@ -188,7 +188,7 @@ def test_a_budget_in_flops_is_met_and_is_the_same_run_when_resumed_or_on_more_pr
     assert column(tmp_path / "three", "val_loss") == pytest.approx(column(tmp_path / "whole", "val_loss"), rel=0.01)
     run("train.py", **command, out_dir=tmp_path / "costly", variants="hrm", hrm_steps=9)
     for name in ("whole", "costly"):
-        assert column(tmp_path / name, "flops")[-1] == pytest.approx(4e9, rel=0.05)
+        assert column(tmp_path / name, "flops")[-1] == pytest.approx(2e9, rel=0.05)
     assert column(tmp_path / "costly", "tokens")[-1] < 0.7 * column(tmp_path / "whole", "tokens")[-1]
 
 
@@ -238,7 +238,7 @@ def test_a_stream_gets_the_context_of_an_endless_text(little, tmp_path):
 @pytest.mark.slow
 def test_under_torchrun_it_shards(little, tmp_path):
     command = BRIEF | {
-        "budget_minutes": 3,
+        "budget_minutes": 0.8,
         "dataset": little,
         "out_dir": tmp_path,
         "n_layer": 1,

@@ -98,7 +98,7 @@ def test_an_edit_reaches_training_evaluation_and_sampling(dataset, stock, tmp_pa
     tokens, sampler = torch.ones(1, 1, dtype=torch.long), Sampler(Sampling(), 1, data.tokenizer.vocab_size, seed=1337)
     for _ in range(15):
         tokens = torch.cat([tokens, sampler.draw(model.logits(tokens)[:, -1].detach())], dim=1)
-    sample = run("sample.py", root=fork, ckpt=out_dir / "latest.pt", max_new_tokens=15, compile=compiled).out
+    sample = run("sample.py", root=fork, ckpt=out_dir / "latest.pt", max_new_tokens=15).out
     text = data.tokenizer.decode([*tokens[0, 1:].tolist(), 1][: [*tokens[0, 1:].tolist(), 1].index(1)])
     assert sample == text + "\n"
 

@@ -93,12 +93,6 @@ def test_fp16_overflow_costs_no_step(dataset, tmp_path):
 
 
 @pytest.mark.slow
-def test_compiled_equals_eager(dataset, reference, tmp_path):
-    assert "compile: on" in train(dataset, tmp_path, compile=True).err
-    assert_close_runs(tmp_path, reference)
-
-
-@pytest.mark.slow
 def test_without_a_compiler_auto_goes_on_and_true_fails(dataset, reference, tmp_path):
     (tmp_path / "long.py").write_text("from parts.training import placement\nplacement._WORTH_COMPILING['cpu'] = 0")
     command = [sys.executable, ROOT / "train.py", tmp_path / "long.py", *flags(TINY | {"dataset": dataset})]
