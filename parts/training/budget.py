@@ -19,7 +19,7 @@ CHOICES = (
     *("optimizer", "learning_rate", "beta1", "beta2", "weight_decay", "muon_lr", "muon_momentum", "muon_split"),
     *("eval_interval", "eval_iters", "log_interval"),
 )
-_WIDTHS = (32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096)
+_WIDTHS = (24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096)
 
 
 @dataclass
@@ -119,6 +119,8 @@ def _tokens_needed(values: Values, s: Situation) -> float:
         return s.fixed["max_iters"] * tokens_per_step({"gradient_accumulation_steps": 1} | values)
     weights, available = matrix_weights(values, s), most_epochs(s) * s.fresh_tokens
     needed = weights * min(20, 1.2 * (weights / 6e5) ** 1.5 + (4 if s.has_variant("speedrun") else 0))
+    if "budget_flops" in s.fixed:  # by the clock a wide model gains from using the CPU better; by FLOPs it does not
+        needed = max(needed, 2 * weights)  # measured: docs/comparing.md has the curves
     if needed <= available:
         return needed
     # A model that the text cannot feed would only memorise it sooner. But even on 200 KB, 96 beat 64 (measured).
