@@ -69,7 +69,7 @@ def _name_the_best(axes: "Axes", ends: dict[str, tuple[float, float]]) -> None:
     """The runs that no other beats with about as many FLOPs, or fewer."""
     for name, (flops, loss) in ends.items():
         if not any(other_flops < 1.25 * flops and other_loss < loss for other_flops, other_loss in ends.values()):
-            axes.annotate(name, (flops, loss), (-8, -8), textcoords="offset points", ha="right", parse_math=False)
+            axes.annotate(name, (flops, loss), (0, -16), textcoords="offset points", ha="center", parse_math=False)
 
 
 def _draw_panel(axes: "Axes", groups: list[Group], colours: list[str], metric: str, by_flops: bool) -> None:
