@@ -38,7 +38,7 @@ def main() -> None:
     cfg = configure(Settings)
     require_text(cfg.input, cfg.val_input)
     with tempfile.TemporaryDirectory() as folder:
-        run("prepare.py", input=cfg.input, val_input=cfg.val_input, out_dir=f"{folder}/data")
+        run("prepare.py", input=cfg.input, val_input=cfg.val_input, vocab_size=4096, out_dir=f"{folder}/data")
         print_row("minutes", "recipe", "seconds", "tokens", "bits per byte", header=True)
 
         def contest(minutes: float, name: str, settings: Values) -> dict[str, float]:

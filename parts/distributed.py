@@ -95,7 +95,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 def join(device: torch.device, timeout_minutes: float) -> World:
     """All the processes that torchrun started, or just this one."""
-    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+    if os.environ.get("WORLD_SIZE", "1") == "1" and not (UNDER_TORCHRUN and "RANK" in os.environ):
         return World(device)
     world, timeout = World(device, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), True), timeout_minutes * 60
     backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"

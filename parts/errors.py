@@ -60,7 +60,7 @@ def run_script(main: Callable[[], None], should_print: Callable[[bool], bool] = 
                 raise
             print(f"error: {printable(message)}", file=sys.stderr, flush=True)
     # The threads of a Parquet stream left early, or of a process group, can hang or abort the interpreter's shutdown.
-    if "datasets" in sys.modules or os.environ.get("WORLD_SIZE", "1") != "1":
+    if "datasets" in sys.modules or "WORLD_SIZE" in os.environ:
         with suppress(OSError):
             sys.stdout.flush()
         os._exit(status)

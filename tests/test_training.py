@@ -227,3 +227,13 @@ def test_a_process_without_rows_takes_part_in_compiling(dataset, tmp_path):
     train(dataset, tmp_path / "two", count, ranks=2, batch_size=1, max_iters=2, compile=True)
     train(dataset, tmp_path / "one", batch_size=1, max_iters=2)
     assert_close_runs(tmp_path / "one", tmp_path / "two")
+
+
+def test_a_run_that_waits_for_its_data_says_so_once(dataset, tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import time\nfrom parts.data.batches import Data\nfrom parts.training import log\n"
+        "log._WAIT_WORTH_A_WORD, _read = 0.2, Data.read_step\n"
+        "Data.read_step = lambda self, step: time.sleep(0.3) or _read(self, step)"
+    )
+    printed = train(dataset, tmp_path / "run", tmp_path / "slow.py", max_iters=4).out
+    assert printed.count("waiting for data") == 1 and "prepare.py" in printed

@@ -36,6 +36,7 @@ _STEP_FORMATS = {
     "seconds": "{:.0f} s",
     "peak_memory_gb": "{:.2f} GB",
 }
+_WAIT_WORTH_A_WORD = 10  # seconds
 _ONLY_IN_THE_FILE = ("step", "skipped", "scored_tokens", "flops", "parameters")
 
 
@@ -104,7 +105,7 @@ class Log(AbstractContextManager):
         if progress.skipped_in_a_row:
             self._say(f"step {progress.step} skipped: its loss or gradients are not finite")
         self.all_seconds += seconds
-        if self.data.seconds_waited > max(10, self.all_seconds / 5):
+        if self.data.seconds_waited > max(_WAIT_WORTH_A_WORD, self.all_seconds / 5):
             way_out = "Tokenize it beforehand, with prepare.py --input=hf:OWNER/NAME, and keep it on a local disk."
             self._say_once("waiting", f"training spends over a fifth of its time waiting for data. {way_out}")
 
