@@ -55,7 +55,7 @@ class Settings(Reading):
     val_input: list | str = ""  # validation text; without it, part of the input is held out
     val_fraction: Amount | None = None  # how much is held out; 0.01 if not given, and more of a very short text
     tokenizer: str = "bpe"  # bpe, char, lengthmax; or that of a .model file, a dataset, a run or a Hugging Face model
-    vocab_size: Count | None = None  # for bpe and lengthmax; if not given, what the text can teach, up to 4096
+    vocab_size: Count | None = None  # for bpe and lengthmax; if not given, what the text can teach, up to 8192
     tokenizer_sample_mb: Amount = 20.0  # they learn from about this much of the training text
     domain_field: str = ""  # a field of the records; each of its values becomes a source of its own
     subset: str = ""  # of an hf: input
@@ -136,7 +136,7 @@ def _recipes(cfg: Settings, readers: list[Reader], tokenizer: Tokenizer | None) 
         settings["tokenizer"] = tokenizer.fingerprint
     if cfg.read:
         settings["read"] = _code_of(cfg.read)
-    usual = {"vocab_size": training.USUAL_VOCAB, "val_fraction": DEFAULT_FRACTION}
+    usual = {"vocab_size": 4096, "val_fraction": DEFAULT_FRACTION}
     filled = settings | {key: value for key, value in usual.items() if settings[key] is None}
     return [hashlib.sha256(json.dumps([each, inputs]).encode()).hexdigest()[:32] for each in (settings, filled)]
 

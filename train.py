@@ -38,6 +38,7 @@ class Settings(ModelConfig):  # the model's own settings, and what Shape and Fre
     tokenizer: Free[str] = ""  # for streams and others' token files: a .model file, dataset, run or Hugging Face name
     text_field: str = ""  # only for hf: streams: the field that holds the text; found if not given
     stride: Count = 0  # tokens between the starts of training windows; 0 is block_size, less overlaps them
+    shift_windows: bool = False  # cut the text into windows at other places in each epoch
     batch_size: Count = 16  # rows in one forward pass
     gradient_accumulation_steps: Count = 1  # forward passes in one update, counted over all processes
     seed: Count = 1337  # of the starting weights, the order of the data and dropout
@@ -62,6 +63,7 @@ class Settings(ModelConfig):  # the model's own settings, and what Shape and Fre
     muon_momentum: Amount = 0.95  # Muon's memory of the gradient
     muon_split: bool = False  # Muon treats a tall matrix as several square ones, which learns faster
     grad_clip: Amount = 1.0  # the largest global gradient norm; 0 does not clip
+    sampled_softmax: Count = 0  # if above 0, training scores only this many ids: the targets, and others at random
     max_skipped: Free[Count] = 10  # give up after this many non-finite steps in a row
     # Evaluation and logging
     eval_interval: Free[Count] = 250  # steps between evaluations, each followed by a save; 0 is at the end only
@@ -112,6 +114,8 @@ class Settings(ModelConfig):  # the model's own settings, and what Shape and Fre
             raise ValueError("beta1, beta2 and muon_momentum must be below 1, and decay_fraction at most 1")
         if self.schedule in ("cosine", "wsd") and not self.min_lr and self.lr_decay_iters < self.max_iters:
             raise ValueError("the steps after lr_decay_iters would have a rate of 0. Give --lr_decay_iters=auto")
+        if self.sampled_softmax and self.curriculum:
+            raise ValueError("sampled_softmax counts on one mix of the data, which a curriculum changes. Leave one out")
         if self.budget_minutes and self.budget_flops:
             raise ValueError("give either budget_minutes or budget_flops")
 

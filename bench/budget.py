@@ -1,68 +1,62 @@
-"""--budget_minutes beside config/race_stories.py, stretched to take as long. The clock is the whole process."""
+"""The README's three lines on a text, beside two compressors. The clock is train.py's whole process."""
 
+import bz2
+import itertools
+import json
+import lzma
 import runpy
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 
-from bench.running import ROOT, bits_per_byte, metrics, print_row, require_text, run
-from configurator import Values, configure
+from bench.running import ROOT, metrics, print_row, require_text, run
+from configurator import configure
 from parts.errors import run_script
-from parts.training.budget import CHOICES
 
 
 @dataclass
 class Settings:
     input: str = ""  # the training text
-    val_input: str = ""  # the validation text
+    val_input: str = ""  # the text to score on, which prepare.py and train.py never see
     minutes: list[float] = field(default_factory=lambda: [1.0, 3.0])  # the budgets
-    speedrun: bool = True  # also try the budget with --variants=speedrun
-    sweep: bool = False  # also try the budget with each of 12 choices overruled
+    seeds: list[int] = field(default_factory=lambda: [1337])  # a run for each
+    speedrun: bool = True  # also with --variants=speedrun
+    against: str = ""  # another checkout, such as one from before your edit, whose runs take turns with these
 
 
-def _race_without_its_steps() -> Values:
-    preset = runpy.run_path(str(ROOT / "config/race_stories.py"))
-    settings = {key: value for key, value in preset.items() if key in (*CHOICES, "qk_norm") and key != "max_iters"}
-    return settings | {"gradient_accumulation_steps": 1, "dropout": 0, "muon_split": False}
-
-
-def _overruled(chosen: Values) -> list[Values]:
-    """Each changes one choice. The width stays, unless it is that choice, and the budget fits the rest around it."""
-    changes: list[Values] = [{"n_embd": 16 * round(chosen["n_embd"] * factor / 16)} for factor in (2 / 3, 4 / 3)]
-    changes += [{"n_layer": chosen["n_layer"] + 1}, {"tie_embeddings": not chosen["tie_embeddings"]}]
-    for key in ("block_size", "batch_size", "learning_rate", "muon_lr"):
-        changes += [{key: type(chosen[key])(chosen[key] * factor)} for factor in (0.5, 2)]
-    return changes
+def compressed_bits(compress: Callable[[bytes], bytes], known: bytes, new: bytes) -> float:
+    """For each byte of `new`, by how much it lengthens the compressed `known`."""
+    return 8 * (len(compress(known + new)) - len(compress(known))) / len(new)
 
 
 def main() -> None:
     cfg = configure(Settings)
     require_text(cfg.input, cfg.val_input)
+    print_row("model", "minutes", "seconds", "ids", "shape", "tokens", "peak GB", "bits a byte", header=True)
+    known, new = Path(cfg.input).read_bytes(), Path(cfg.val_input).read_bytes()
+    for name, compress in (("bz2", bz2.compress), ("lzma", partial(lzma.compress, preset=9))):
+        print_row(name, *[""] * 6, f"{compressed_bits(compress, known, new):.3f}")
+
+    checkouts = {"": ROOT} | ({f"{cfg.against}: ": Path(cfg.against).absolute()} if cfg.against else {})
     with tempfile.TemporaryDirectory() as folder:
-        run("prepare.py", input=cfg.input, val_input=cfg.val_input, vocab_size=4096, out_dir=f"{folder}/data")
-        print_row("minutes", "recipe", "seconds", "tokens", "bits per byte", header=True)
 
-        def contest(minutes: float, name: str, settings: Values) -> dict[str, float]:
-            out_dir = f"{folder}/{minutes} {name}"
-            _, seconds = run("train.py", dataset=f"{folder}/data", out_dir=out_dir, **settings)
-            last, bits = metrics(out_dir)[-1], bits_per_byte(out_dir, cfg.val_input)
-            print_row(f"{minutes:g}", name, f"{seconds:.0f}", f"{last['tokens']:,}", f"{bits:.4f}")
-            return last | {"start_up": seconds - last["seconds"]}
+        def contest(label: str, minutes: float, variants: str, seed: int) -> None:
+            root, out_dir = checkouts[label], tempfile.mkdtemp(dir=folder)
+            data = f"{folder}/data{len(label)}"
+            run(f"{root}/prepare.py", input=cfg.input, out_dir=data)
+            settings = {"budget_minutes": minutes, "variants": variants, "seed": seed}
+            _, seconds = run(f"{root}/train.py", dataset=data, out_dir=out_dir, **settings)
+            score = json.loads(run(f"{root}/evaluate.py", ckpt=out_dir, input=cfg.val_input, json=True)[0])
+            chosen, last = runpy.run_path(f"{out_dir}/config.py"), metrics(out_dir)[-1]
+            model = (chosen["vocab_size"], f"{chosen['n_layer']} x {chosen['n_embd']}", f"{last['tokens']:,}")
+            figures = (f"{last['peak_memory_gb']:.2f}", f"{score['bits_per_byte']:.3f}")
+            print_row(label + (variants or "default"), f"{minutes:g}", f"{seconds:.0f}", *model, *figures)
 
-        for minutes in cfg.minutes:
-            # On a noisy machine no fixed number of steps takes the right time, so a budget sets the race's too.
-            race, with_time_for_timing = _race_without_its_steps(), 1.01 * minutes + 0.01
-            last = contest(minutes, "the race's", race | {"budget_minutes": with_time_for_timing})
-            if last["seconds"] < 0.6 * 60 * minutes:  # little text, on which a budget ends early
-                steps = round(last["step"] * (60 * minutes - last["start_up"]) / last["seconds"])
-                contest(minutes, "the race's, for the whole time", race | {"max_iters": steps})
-            contest(minutes, "budget", {"budget_minutes": minutes})
-            if cfg.speedrun:
-                contest(minutes, "budget, speedrun", {"budget_minutes": minutes, "variants": "speedrun"})
-            if cfg.sweep:
-                chosen = runpy.run_path(f"{folder}/{minutes} budget/config.py")
-                for change in _overruled(chosen):
-                    name = " ".join(f"{key}={value}, not {chosen[key]}" for key, value in change.items())
-                    contest(minutes, name, {"budget_minutes": minutes, "n_embd": chosen["n_embd"]} | change)
+        kinds = ["", "speedrun"] if cfg.speedrun else [""]
+        for minutes, variants, seed, label in itertools.product(cfg.minutes, kinds, cfg.seeds, checkouts):
+            contest(label, minutes, variants, seed)
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ block_size = 128
 tie_embeddings = False
 rope_theta = 500
 init_std = 0.04
-shortlist = 1002  # with its 6 clusters, 1,008 logits: a multiple of 16 multiplies faster
 
+sampled_softmax = 1024
 batch_size = 12
 max_iters = 580
 optimizer = "muon"

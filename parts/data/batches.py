@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _BLOCK = 4096  # places of an epoch's order worked out at once
 _STEPS_AHEAD = 4
+_GOLDEN_RATIO = 0.618  # the fractions of its multiples lie far apart
 
 
 class Batch(NamedTuple):
@@ -144,14 +145,15 @@ class Data:
 
     def draw(self, source: int, first: int, end: int, mine: np.ndarray) -> np.ndarray:
         """Of the rows that `source` gives between its `first` and `end`, those marked as `mine`."""
-        size, windows = self.windows[source], []
+        size, stride, starts = self.windows[source], self.cfg.stride or self.cfg.block_size, []
+        shifts = self.cfg.shift_windows and not self.train[source].holds_conversations
         while first < end:
             epoch, place = divmod(first, size)
             order = _shuffled(size, f"{self.cfg.seed} {source} {epoch}", place // _BLOCK)
-            windows.append(order[place % _BLOCK :][: end - first])
-            first += len(windows[-1])
-        starts = np.concatenate(windows)[mine] * (self.cfg.stride or self.cfg.block_size)
-        return self.train[source].read(starts, self.cfg.block_size + 1)
+            shift = int(epoch * _GOLDEN_RATIO % 1 * stride) if shifts else 0
+            starts.append(order[place % _BLOCK :][: end - first] * stride + shift)
+            first += len(starts[-1])
+        return self.train[source].read(np.concatenate(starts)[mine], self.cfg.block_size + 1)
 
     def example(self, rows: int) -> Batch:
         """A batch for checks and trials, the same each time, which uses up nothing."""

@@ -17,22 +17,25 @@ from parts.tokenizers.sentencepiece import SentencePiece
 TRAINABLE = ("bpe", "char", "lengthmax")
 FIXED_IDS = 259  # unknown, boundary, end and the 256 bytes
 MIN_VOCAB = FIXED_IDS + 2
-USUAL_VOCAB = 4096  # more ids cost a small model more time than they save
-_SIZES = (USUAL_VOCAB, 2048, 1024, 512, 384, 320, 288)
-_OFTEN_ENOUGH = 60  # the best sizes gave a median of 100 (stories) and more; one size too large, 45 (Shakespeare)
+_SIZES = (8192, 4096, 2048, 1024, 512, 384, 320, 288)  # twice as many again gained a small model next to nothing
 _COUNTED_CHARS = 2_000_000
 
 
 def sized_to_text(train: Callable[[list[str], int], Tokenizer], sample: list[str], text_chars: float) -> Tokenizer:
-    """The largest vocabulary in which half of the pieces occur often enough, in the whole text, to be learnt."""
+    """The largest vocabulary in which half of the pieces occur often enough, in the whole text, to be learnt.
+
+    From 2 MB on that is 15 times. Less text is repeated more, and its rare pieces get memorised, so 200 KB needs 47.
+    It does not shrink so far that the characters lose their ids, as in Chinese they would. All this is measured.
+    """
     counted = sample[:: 1 + sum(map(len, sample)) // _COUNTED_CHARS]
-    scale = text_chars / max(1, sum(map(len, counted)))
-    for size in _SIZES:
+    scale, often_enough = text_chars / max(1, sum(map(len, counted))), 15 * max(1, 2e6 / text_chars) ** 0.5
+    letters = sum(count >= 15 for count in Counter("".join(counted)).values())
+    for size in [size for size in _SIZES if size >= FIXED_IDS + letters] or _SIZES[:1]:
         tokenizer = train(sample, size)
         counts = np.zeros(tokenizer.vocab_size, np.int64)
         for text in counted:
             counts += np.bincount(tokenizer.encode(text), minlength=tokenizer.vocab_size)
-        if np.median(counts[FIXED_IDS:]) * scale >= _OFTEN_ENOUGH:
+        if np.median(counts[FIXED_IDS:]) * scale >= often_enough:
             break
     return tokenizer
 

@@ -7,18 +7,23 @@ follow the published laws that are named here, and have not been tried.
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from configurator import Values
 
 KINDS = ("budget_minutes", "budget_flops")
 FLOPS_A_SECOND = 1e11  # a budget in FLOPs is the time that they would take on an imagined machine of this speed
-_SHAPE = ("n_layer", "n_head", "n_embd", "mlp_hidden", "block_size", "tie_embeddings")
+_SHAPE = ("n_layer", "n_head", "n_embd", "mlp_hidden", "block_size", "tie_embeddings", "sampled_softmax", "qk_norm")
 TIMED = (*_SHAPE, "batch_size", "gradient_accumulation_steps", "dropout", "compile")  # a step's time depends on these
+EXTRAS = ("sampled_softmax", "qk_norm", "shift_windows")  # where all else is given, these stay off
 CHOICES = (
     *TIMED,
-    *("rope_theta", "init_std", "max_iters", "schedule", "warmup_iters", "decay_fraction", "min_lr"),
+    *("rope_theta", "init_std", "shift_windows", "max_iters", "schedule", "warmup_iters", "decay_fraction", "min_lr"),
     *("optimizer", "learning_rate", "beta1", "beta2", "weight_decay", "muon_lr", "muon_momentum", "muon_split"),
     *("eval_interval", "eval_iters", "log_interval"),
 )
+_CANDIDATES = 1024  # of a sampled softmax; 768 and 1,536 did no better (measured)
+_WIDE = 256  # from this width on, the rates are not measured, and a model gets what others use to keep it stable
 _WIDTHS = (24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096)
 
 
@@ -83,19 +88,41 @@ def _shape(width: int, s: Situation) -> Values:
         context = min(2048, 2 * context)
     context = max(context, s.least_context or (512 if s.fine_tunes else 0))
     shape["block_size"] = int(max(1, min(context, s.longest_context)))
+    shape["qk_norm"] = width >= _WIDE and s.has_variant("speedrun")  # llama2.c's format has none, for a plain model
+    shape["sampled_softmax"] = _CANDIDATES if _gains_by_sampling(shape | s.fixed, s) else 0
+    if (shape | s.fixed)["sampled_softmax"]:  # with the head cheap, the blocks are the cost, and depth gains least
+        shape["n_layer"] = max(2, int(width**0.75 / 13))
     return shape | s.fixed
 
 
+def _gains_by_sampling(values: Values, s: Situation) -> bool:
+    """A step learns up to 1% less, so it must save a fifth, in a run that the clock ends and not the text.
+
+    A GPU's batch holds most ids anyway, and a budget in FLOPs is to be the same run on any processes.
+    """
+    if not (s.on_cpu and "budget_minutes" in s.fixed) or s.fine_tunes or s.fixed.get("curriculum"):
+        return False
+    whole, sampled = (matrix_weights(values | {"sampled_softmax": ids}, s) for ids in (0, _CANDIDATES))
+    return sampled < 0.8 * whole and _tokens(values, s) < most_epochs(s) * s.fresh_tokens
+
+
 def matrix_weights(values: Values, s: Situation) -> int:
-    """Those that a token is multiplied by."""
-    width, logits = values["n_embd"], s.vocab_size
-    if s.has_variant("speedrun") and s.on_cpu and values.get("shortlist", 1):
-        logits = min(logits, 2048)  # what its clustered head costs, measured
+    """Those that a token is multiplied by. In time, a sampled logit costs two (measured)."""
+    return _capacity(values, min(s.vocab_size, 2 * values.get("sampled_softmax", 0) or s.vocab_size))
+
+
+def _capacity(values: Values, logits: int = 4096) -> int:
+    """Its weights with a head of the usual size, since the vocabulary hardly changes which model suits a text."""
+    width = values["n_embd"]
     return values["n_layer"] * width * (4 * width + 3 * values["mlp_hidden"]) + width * logits
 
 
 def tokens_per_step(values: Values) -> int:
     return values["batch_size"] * values["gradient_accumulation_steps"] * values["block_size"]
+
+
+def speed_of(values: Values, step_seconds: float, s: Situation) -> float:
+    return matrix_weights(values, s) * tokens_per_step(values) / step_seconds
 
 
 def _tokens(values: Values, s: Situation) -> float:
@@ -109,16 +136,19 @@ def _tokens_of_given_epochs(values: Values, s: Situation) -> float:
 
 
 def _tokens_needed(values: Values, s: Situation) -> float:
-    """Tokens a weight: 1.2 at 600,000 weights and 3 at a million (from a few runs), up to 20 (Hoffmann et al., 2022).
+    """Tokens a weight: measured for the smallest models, and rising to 20 (Hoffmann et al., 2022).
 
-    With speedrun's tables a narrow model lasts longer (measured).
+    With a sampled softmax, or speedrun's tables, a narrow model lasts longer.
     """
     if s.fixed.get("epochs"):
         return _tokens_of_given_epochs(values, s)
     if {"max_iters", "batch_size"} <= s.fixed.keys():
         return s.fixed["max_iters"] * tokens_per_step({"gradient_accumulation_steps": 1} | values)
-    weights, available = matrix_weights(values, s), most_epochs(s) * s.fresh_tokens
-    needed = weights * min(20, 1.2 * (weights / 6e5) ** 1.5 + (4 if s.has_variant("speedrun") else 0))
+    weights, available = _capacity(values), most_epochs(s) * s.fresh_tokens
+    each = 1.2 * (weights / 6e5) ** 1.5
+    if values["sampled_softmax"]:
+        each = float(np.interp(weights, (3.6e5, 5.8e5, 8.5e5, 4e6), (0.8, 1.8, 9, 20)))
+    needed = weights * min(20, each + (2 if s.has_variant("speedrun") else 0))
     if "budget_flops" in s.fixed:  # by the clock a wide model gains from using the CPU better; by FLOPs it does not
         needed = max(needed, 2 * weights)  # measured: docs/comparing.md has the curves
     if needed <= available:
@@ -128,9 +158,18 @@ def _tokens_needed(values: Values, s: Situation) -> float:
 
 
 def _fits(values: Values, s: Situation) -> bool:
-    """Weights, gradients and the optimizer's state take half the memory at most."""
-    weights = matrix_weights(values, s) + values["n_embd"] * s.vocab_size
-    return 16 * weights / (s.processes if s.fixed.get("fsdp") else 1) <= s.memory / 2
+    """Weights, gradients and the optimizer's state take half the memory at most, and the least pass a quarter."""
+    table_rows = s.vocab_size
+    if s.has_variant("speedrun"):
+        table_rows += (values["n_layer"] + 1) * s.vocab_size + s.fixed.get("ngram_rows", 2**15)
+    weights = matrix_weights(values | {"sampled_softmax": 0}, s) + values["n_embd"] * table_rows
+    state = 16 * weights / (s.processes if s.fixed.get("fsdp") else 1)
+    return state <= s.memory / 2 and values.get("batch_size", 1) * values["block_size"] <= _largest_pass(values, s)
+
+
+def _largest_pass(values: Values, s: Situation) -> float:
+    """The tokens whose activations, kept for the backward pass, take a quarter of the memory."""
+    return s.memory / 4 / (4 * (24 * values["n_layer"] * values["n_embd"] + 2 * s.vocab_size))
 
 
 def most_epochs(s: Situation) -> float:
@@ -145,12 +184,11 @@ def _steps(values: Values, s: Situation) -> Values:
     if s.fixed.get("epochs"):
         tokens = _tokens_of_given_epochs(values, s)
     # Measured in runs of a million tokens. It grows to half a million a step in one of 80 billion.
-    per_step = (1280 if s.has_variant("speedrun") else 1792) * (tokens / 1e6) ** 0.5
+    per_step = 1792 * (tokens / 1e6) ** 0.5
     if "max_iters" in s.fixed and s.seconds < math.inf:
         per_step = tokens / max(1, s.fixed["max_iters"])
     rows = max(1, round(per_step / context / s.processes))  # of each process
-    numbers_per_token = 24 * values["n_layer"] * values["n_embd"] + 2 * s.vocab_size  # kept for the backward pass
-    largest_pass = min(4096 if s.on_cpu else 32768, s.memory / 4 / (4 * numbers_per_token))
+    largest_pass = min(4096 if s.on_cpu else 32768, _largest_pass(values, s))
     if "gradient_accumulation_steps" in s.fixed:
         passes = s.fixed["gradient_accumulation_steps"]
     elif "batch_size" in s.fixed:
@@ -175,19 +213,22 @@ def _regularisation(values: Values, s: Situation) -> Values:
     if s.fine_tunes:
         return {"dropout": 0.0, "weight_decay": 0.0, "schedule": "wsd"}
     epochs = epochs_of(values, s)
-    decay = _short(min(0.6, max(0.01, 0.02 * epochs**2)))
+    least = 0.1 if values["n_embd"] >= _WIDE else 0.01  # which keeps Muon's weights from growing (Liu et al., 2025)
+    decay = _short(min(0.6, max(least, 0.02 * epochs**2)))
     # With over 3 weights for each token of the text, a falling rate goes into memorising it. Averaging does not.
-    can_memorise = epochs >= 2 and matrix_weights(values, s) > 3 * s.fresh_tokens
+    can_memorise = epochs >= 2 and _capacity(values) > 3 * s.fresh_tokens
     schedule = "averaged" if can_memorise else "wsd"
     # On top of these, dropout and a tied head made the model worse on every text, from 200 KB to 1 MB.
-    return {"dropout": 0.0, "tie_embeddings": False, "weight_decay": decay, "schedule": schedule}
+    return {"dropout": 0.0, "tie_embeddings": False, "shift_windows": True, "weight_decay": decay, "schedule": schedule}
 
 
 def _rates(values: Values, s: Situation) -> Values:
     steps, width = values["max_iters"], values["n_embd"]
     optimizer = s.fixed.get("optimizer", "adamw" if s.fine_tunes else "muon")
     rates = {"optimizer": optimizer, "decay_fraction": 0.3 if values["schedule"] == "averaged" else 0.6, "min_lr": 0.0}
-    rates |= {"rope_theta": 4.0 * values["block_size"], "init_std": _short(0.04 * (96 / width) ** 0.5)}
+    # llama2.c's format knows only one rope_theta. For a plain model, a smaller one gained nothing.
+    rates["rope_theta"] = 4.0 * values["block_size"] if s.has_variant("speedrun") else 10000.0
+    rates |= {"init_std": _short(0.04 * (96 / width) ** 0.5)}
     if s.fine_tunes:  # 2e-4 at SmolLM2's width, as in config/finetune.py, and five times that for LoRA
         rates["learning_rate"] = _short(2e-4 * 576 / width * (5 if s.has_variant("lora") else 1))
     elif optimizer == "adamw":  # llama2.c's 3e-3 at width 128, falling with the width as in Yang et al. (2022)
@@ -206,18 +247,31 @@ def _rates(values: Values, s: Situation) -> Values:
     return rates | {"warmup_iters": min(steps // 2, max(10, steps // 100))}
 
 
+def saves(s: Situation) -> int:
+    """One every 45 seconds, or 20 in a long run. A fine-tune's best may come early."""
+    return 10 if s.fine_tunes else max(1, round(min(20, s.seconds / 45)))
+
+
 def _watching(values: Values, s: Situation) -> Values:
-    """A save every 45 seconds, or 20 in a long run. Evaluating takes about 1% of the time."""
-    steps, saves = values["max_iters"], max(1, round(min(20, s.seconds / 45)))
-    if s.fine_tunes:  # its best may come early, and is chosen on enough text
-        saves = max(1, min(steps, 10))
-    batches = 0.015 * steps * values["gradient_accumulation_steps"] / saves
-    watching = {"eval_interval": math.ceil(steps / saves), "eval_iters": min(100, max(4, round(batches)))}
+    """Evaluating takes about 1% of the time. A fine-tune's best is chosen on enough text."""
+    steps, count = values["max_iters"], max(1, min(values["max_iters"], saves(s)))
+    batches = 0.015 * steps * values["gradient_accumulation_steps"] / count
+    watching = {"eval_interval": math.ceil(steps / count), "eval_iters": min(100, max(4, round(batches)))}
     if s.fine_tunes:
         enough = math.ceil(2**14 / (values["batch_size"] * values["block_size"]))
         watching["eval_iters"] = max(enough, watching["eval_iters"]) if s.val_tokens > 2**14 else 0
     may_compile = s.seconds > (900 if s.on_cpu else 240)  # it takes a minute or more. The GPU's figure is a guess
     return watching | {"log_interval": max(1, steps // 40), "compile": "auto" if may_compile else False}
+
+
+def lengthen(stored: Values, steps: int, s: Situation) -> Values:
+    """What changes when a run goes on to `steps`. It joins the schedule that a run of that length would have had."""
+    longer, slower = stored | {"max_iters": steps}, (stored["max_iters"] / steps) ** 0.3
+    changes = {"max_iters": steps, "lr_decay_iters": steps, "epochs": 0.0}
+    changes |= {key: _short(stored[key] * slower) for key in ("learning_rate", "muon_lr")}
+    changes["weight_decay"] = max(stored["weight_decay"], _regularisation(longer, s)["weight_decay"])
+    watching = _watching(longer | {"max_iters": max(1, steps - stored["max_iters"])}, s)
+    return changes | {key: watching[key] for key in ("eval_interval", "log_interval")}
 
 
 def is_near_enough(chosen: Values, s: Situation, guessed_speed: float) -> bool:

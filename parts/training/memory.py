@@ -62,11 +62,11 @@ def rows_per_pass(cfg: "Settings", rows: int, dtype: torch.dtype, spare_bytes: f
     return max((size for size in sizes if activation_bytes(cfg, size, dtype) <= spare_bytes / 2), default=1)
 
 
-def fit_to_memory(cfg: "Settings", data: Data, dtype: torch.dtype) -> None:
+def fit_to_memory(cfg: "Settings", data: Data, dtype: torch.dtype, shows_estimate: bool) -> None:
     """Refuse a model that cannot fit before it is built, and on a GPU choose the size of a pass."""
     world, available = data.world, total_memory(data.world.device)
     roughly = cfg.n_embd * (4 * cfg.n_layer * (cfg.n_embd + cfg.mlp_hidden) + cfg.vocab_size)
-    if roughly < 5e7 and world.device.type != "cuda" and not cfg.dry_run:  # counting would take seconds
+    if roughly < 5e7 and world.device.type != "cuda" and not shows_estimate:  # counting would take seconds
         return
     try:
         sizes = count_parameters(cfg)
@@ -82,7 +82,7 @@ def fit_to_memory(cfg: "Settings", data: Data, dtype: torch.dtype) -> None:
             f"passes of {data.rows_per_pass} rows fit, and give the same update; --merge_passes=False keeps batch_size"
         )
 
-    if cfg.dry_run and world.rank == 0:
+    if shows_estimate and world.rank == 0:
         activations = activation_bytes(cfg, min(rows, data.rows_per_pass), dtype)
         print(f"{sizes.parameters:,} parameters")
         print(f"estimated memory a process: {_gb(state + activations)}, of which activations {_gb(activations)}")

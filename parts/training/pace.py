@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 _FEWEST_STEPS = 5
 _EXIT_SECONDS = 0.7
+_LEAST_MEMORY = 2**26  # bytes. What does not fit in a plan for so few is too large by the settings that were given
+_TOO_LITTLE_TEXT = "more repeats of so little text would only memorise it"
 _SAVED_BYTES_PER_SECOND = 2e8
 _FIRST_GUESS = {"cpu": 1.2e10, "mps": 1.5e11, "cuda": 4.5e12}  # of a process's speed. A better one only saves a round
 
@@ -56,61 +58,107 @@ def plan(
     cfg: "Settings", fixed: Values, tokenizer: Tokenizer, sources: list[Source], run: Run, train: Train
 ) -> tuple[Values, "Pace"]:
     """A choice for each setting that is not `fixed`, for a budget or a fine-tune."""
-    if set(budget.CHOICES) <= fixed.keys():
+    if set(budget.CHOICES) - set(budget.EXTRAS) <= fixed.keys():
         note("every setting is given, so there is nothing to choose")
         return {}, Pace()
     fixed = {key: value for key, value in fixed.items() if value or key not in budget.KINDS}
     if run.origin:  # its shape is fixed, even where the base names none
         fixed = {key: getattr(cfg, key) for key in marked(type(cfg), "shape") - {"block_size"}} | fixed
-    situation, seconds, world = _situation(cfg, fixed, sources, run), budget.seconds_of(fixed), run.world
+    situation, seconds = _situation(cfg, fixed, sources, run), budget.seconds_of(fixed)
     if seconds == math.inf:
         chosen = budget.choose(situation)
         note("\n".join(f"plan: {line}" for line in budget.explain(chosen, situation)))
         return chosen, Pace()
 
-    def seconds_left() -> float:
-        return seconds - max(world.gather(run.clock())) if cfg.budget_minutes else seconds
-
-    def time_steps(values: Values) -> Timing:
-        """A dry run of a moment: the real loop on the real data, so that every edit is timed or counted too."""
-        began, trial, laps = (
-            run.clock(),
-            run.for_trial(),
-            Pace(trial_seconds=min(10, max(0.5, cfg.budget_minutes * 0.6))),
-        )
-        tried = build(type(cfg), values | {"dry_run": True, "stop_after": 0})
-        data = Data(tokenizer, sources, tried, world)
-        with redirect_stderr(io.StringIO()), redirect_stdout(io.StringIO()):  # the real run says all this again
-            train(tried, data, trial, laps)
-        gc.collect()  # so that a trial counts in neither the free memory nor the peak of what follows
-        if world.device.type == "cuda":
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats(world.device)
-        if cfg.budget_flops:
-            return Timing(trial.progress.flops_per_token * data.tokens_per_step / budget.FLOPS_A_SECOND)
-        building = max(world.gather(laps.began - began)) * (0.4 if tried.compile else 1)  # the compiler has a cache
-        return Timing(
-            step=laps.step_seconds,
-            fixed=building + laps.step_seconds + _EXIT_SECONDS,
-            batch=laps.step_seconds * 2 / 3 / tried.gradient_accumulation_steps,  # a third of training's, twice
-            save=12 * budget.matrix_weights(values, situation) / _SAVED_BYTES_PER_SECOND,
-            val_batches=sum(tokens.targets for tokens in data.val) / (tried.block_size * tried.batch_size),
-        )
-
-    chosen, situation, timing = _fit(situation, time_steps, seconds_left)
+    trials = _Trials(cfg, tokenizer, sources, run, train, seconds)
+    chosen, situation, timing = _fit(situation, trials)
     values, lines = chosen | fixed, budget.explain(chosen, situation)
-    share = 1 + (timing.of_run(values) - seconds_left()) / seconds
+    share = 1 + (timing.of_run(values) - trials.seconds_left()) / seconds
     if budget.epochs_of(values, situation) > 0.95 * budget.most_epochs(situation) and share < 0.9:
-        lines.append(
-            f"it stops after about {share:.0%} of it, as more repeats of so little text would only memorise it"
-        )
+        lines.append(f"it stops after about {share:.0%} of it, as {_TOO_LITTLE_TEXT}")
     elif not 0.8 < share < 1.2:
         lines.append(f"with the settings that were given, the run will take about {share:.0%} of it")
     note("\n".join(f"budget: {line}" for line in lines))
-    has_fixed_length = fixed.keys() & {"max_iters", "lr_decay_iters"} or cfg.epochs or cfg.curriculum
-    if cfg.budget_minutes and not has_fixed_length and values["schedule"] in ("wsd", "averaged"):
-        return chosen, Pace(timing, budget.most_steps(values, situation), moves_evaluations="eval_interval" in chosen)
-    return chosen, Pace()
+    return chosen, trials.pace(values, chosen, timing, situation)
+
+
+def extend(
+    cfg: "Settings", given: Values, tokenizer: Tokenizer, sources: list[Source], run: Run, train: Train
+) -> tuple[Values, "Pace"]:
+    """What changes when a stored run gets a larger budget: the same model goes on, for the time that was added."""
+    assert run.stored
+    stored, step = {key: value for key, value in vars(cfg).items() if key != "followed"}, run.progress.step
+    added = budget.seconds_of(stored) - budget.seconds_of(run.stored["settings"])
+    fresh = {key: stored[key] for key in ("vocab_size", "variants", "init_from", *budget.KINDS) if stored[key]}
+    s, trials = _situation(cfg, fresh, sources, run), _Trials(cfg, tokenizer, sources, run, train, added)
+    most_steps = budget.most_steps(stored, s)
+    if cfg.max_iters > 0.98 * most_steps:
+        note(f"budget: the run gets no more steps, as {_TOO_LITTLE_TEXT}")
+        return {}, Pace()
+
+    timing = trials.time(stored, s)
+    trials.free_memory()
+    trials.seconds += (cfg.max_iters - step) * timing.step  # an unfinished run keeps the time that it had left
+    s = replace(s, seconds=added, speed=budget.speed_of(stored, timing.step, s))
+    evaluating = budget.saves(s) * timing.of_evaluation(cfg.eval_iters)
+    steps = min(step + (trials.seconds_left() - timing.fixed - evaluating) / timing.step, most_steps)
+    chosen = budget.lengthen(stored, max(round(steps), cfg.max_iters + _FEWEST_STEPS), s)
+    chosen = {key: value for key, value in chosen.items() if key not in given}
+    note(f"budget: the same model goes on to step {(stored | chosen)['max_iters']:,}")
+    rival = budget.choose(s)
+    if not s.fine_tunes and rival["n_layer"] * rival["n_embd"] ** 2 > 2 * cfg.n_layer * cfg.n_embd**2:
+        shape = f"{rival['n_layer']} layers of width {rival['n_embd']}"
+        note(f"budget: in the added time, a fresh run in another --out_dir would train {shape}, and do better")
+    return chosen, trials.pace(stored | chosen, chosen, timing, s)
+
+
+@dataclass
+class _Trials:
+    """Dry runs of a moment: the real loop on the real data, so that every edit is timed or counted too."""
+
+    cfg: "Settings"
+    tokenizer: Tokenizer
+    sources: list[Source]
+    run: Run
+    train: Train
+    seconds: float  # that this command may take
+
+    def seconds_left(self) -> float:
+        return self.seconds - (max(self.run.world.gather(self.run.clock())) if self.cfg.budget_minutes else 0)
+
+    def time(self, values: Values, s: budget.Situation) -> Timing:
+        world, began, trial = self.run.world, self.run.clock(), self.run.for_trial()
+        laps = Pace(trial_seconds=min(10, max(0.5, self.seconds / 100)) if self.cfg.budget_minutes else 0)
+        tried = build(type(self.cfg), values | {"dry_run": True, "stop_after": 0})
+        data = Data(self.tokenizer, self.sources, tried, world)
+        with redirect_stderr(io.StringIO()), redirect_stdout(io.StringIO()):  # the real run says all this again
+            self.train(tried, data, trial, laps)
+        if self.cfg.budget_flops:
+            return Timing(trial.progress.flops_per_token * data.tokens_per_step / budget.FLOPS_A_SECOND)
+        building = max(world.gather(laps.began - began)) * (0.4 if tried.compile else 1)  # the compiler has a cache
+        whole_head = budget.matrix_weights(values | {"sampled_softmax": 0}, s)
+        a_pass = laps.step_seconds / tried.gradient_accumulation_steps * whole_head / budget.matrix_weights(values, s)
+        return Timing(
+            step=laps.step_seconds,
+            fixed=building + laps.step_seconds + _EXIT_SECONDS,
+            batch=a_pass * 2 / 3,  # a third of training's, twice
+            save=12 * whole_head / _SAVED_BYTES_PER_SECOND,
+            val_batches=sum(tokens.targets for tokens in data.val) / (tried.block_size * tried.batch_size),
+        )
+
+    def free_memory(self) -> None:
+        """So that a trial counts in neither the free memory nor the peak of what follows."""
+        gc.collect()
+        if self.run.world.device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(self.run.world.device)
+
+    def pace(self, values: Values, chosen: Values, timing: Timing, s: budget.Situation) -> "Pace":
+        """One that corrects the run's length, if that is the budget's to choose and no earlier step depends on it."""
+        is_fixed = "max_iters" not in chosen or "lr_decay_iters" in s.fixed or values.get("epochs")
+        if is_fixed or self.cfg.curriculum or self.cfg.budget_flops or values["schedule"] not in ("wsd", "averaged"):
+            return Pace()
+        return Pace(timing, self.seconds, budget.most_steps(values, s), moves_evaluations="eval_interval" in chosen)
 
 
 def _situation(cfg: "Settings", fixed: Values, sources: list[Source], run: Run) -> budget.Situation:
@@ -136,28 +184,32 @@ def _situation(cfg: "Settings", fixed: Values, sources: list[Source], run: Run) 
     )
 
 
-def _fit(
-    s: budget.Situation, time_steps: Callable[[Values], Timing], seconds_left: Callable[[], float]
-) -> tuple[Values, budget.Situation, Timing]:
+def _fit(s: budget.Situation, trials: _Trials) -> tuple[Values, budget.Situation, Timing]:
     """Speed depends on the shape, and the shape on the speed, so this goes round until the guess was near."""
-    given = s.fixed
+    given, rounds = s.fixed, 4
 
     def measured(values: Values) -> tuple[budget.Situation, Timing]:
-        timing = time_steps(values)
-        speed = budget.matrix_weights(values, s) * budget.tokens_per_step(values) / timing.step
-        return replace(s, speed=speed, seconds=seconds_left() - timing.fixed), timing
+        timing = trials.time(values, s)
+        speed = budget.speed_of(values, timing.step, s)
+        return replace(s, speed=speed, seconds=trials.seconds_left() - timing.fixed), timing
 
-    for _ in range(4):
+    while rounds:
         chosen, guess = budget.choose(s), s.speed
-        s, timing = measured(chosen | given | {"compile": False})
-        if budget.is_near_enough(chosen, s, guess):
-            break
+        try:
+            s, timing = measured(chosen | given | {"compile": False})
+            rounds = 0 if budget.is_near_enough(chosen, s, guess) else rounds - 1
+        except torch.OutOfMemoryError:  # less memory means a smaller pass, and then a smaller model
+            if not _LEAST_MEMORY < s.memory < math.inf:
+                raise
+            s = replace(s, memory=s.memory / 2)
+        trials.free_memory()
     if (chosen | given)["compile"] and "budget_minutes" in given:
         s, timing = measured(chosen | given)
+        trials.free_memory()
 
     # What was timed stays. The rest follows the number of steps, which must leave room for evaluating and saving.
     timed = {key: chosen[key] for key in budget.TIMED if key in chosen}
-    s, left = replace(s, fixed=timed | given), seconds_left()
+    s, left = replace(s, fixed=timed | given), trials.seconds_left()
     needed = timing.of_run(chosen | {"max_iters": _FEWEST_STEPS, "eval_interval": 0, "eval_iters": 1} | given)
     if needed > left and "max_iters" not in given:
         key = "budget_minutes" if "budget_minutes" in given else "budget_flops"
@@ -179,12 +231,13 @@ class Pace:
     """
 
     timing: Timing | None = None  # of the budget's trials, while its length is still to be corrected
+    deadline: float = math.inf  # on the command's clock
     most_steps: float = math.inf
     moves_evaluations: bool = False
     trial_seconds: float = 5.0  # for which a dry run goes on
     began: float = 0.0
     now: float = 0.0
-    laps: deque[float] = field(default_factory=lambda: deque(maxlen=200))
+    laps: deque[float] = field(default_factory=lambda: deque(maxlen=3000))
 
     def start(self, now: float) -> None:
         self.began = self.now = now
@@ -195,8 +248,10 @@ class Pace:
 
     @property
     def step_seconds(self) -> float:
-        laps = list(self.laps)
-        return max(1e-6, statistics.median(laps[len(laps) // 3 :]))  # the first ones also allocate memory
+        """The mean, as a shared machine is now fast and now slow. A lap with an evaluation or a stall counts less."""
+        laps = list(self.laps)[len(self.laps) // 3 :]  # the first ones also allocate memory
+        longest = 2 * statistics.median(laps)
+        return max(1e-6, statistics.mean(min(lap, longest) for lap in laps))
 
     @property
     def has_timed_enough(self) -> bool:
@@ -207,11 +262,11 @@ class Pace:
         held = 1 - cfg.decay_fraction
         if not self.timing or step < _FEWEST_STEPS or step > held * cfg.max_iters:
             return {}
+        if step + 1 < held * cfg.max_iters and step % max(1, cfg.max_iters // 200):  # a look takes a moment
+            return {}
         interval = cfg.eval_interval or cfg.max_iters
         evaluations = math.ceil((cfg.max_iters - step) / interval)
-        left = (
-            60 * cfg.budget_minutes - self.now - _EXIT_SECONDS - evaluations * self.timing.of_evaluation(cfg.eval_iters)
-        )
+        left = self.deadline - self.now - _EXIT_SECONDS - evaluations * self.timing.of_evaluation(cfg.eval_iters)
         steps = min(step + left / self.step_seconds, self.most_steps)
         if step + 1 < held * min(steps, cfg.max_iters):
             return {}

@@ -21,6 +21,7 @@ from parts.training import sharding
 from parts.training.cpu_kernels import speed_up_attention
 from parts.training.memory import fit_to_memory
 from parts.training.run import Run
+from parts.training.sampled_softmax import SampledSoftmax, can_be_sampled
 from parts.training.scoring import Forward, ScoreInChunks
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def place_model(
 ) -> tuple[Transformer, nn.Module]:
     """The plain model, and what to call in its place in training. Rank 0 builds it, and the others get its weights."""
     world, origin = run.world, run.origin
-    fit_to_memory(cfg, data, dtype)
+    fit_to_memory(cfg, data, dtype, shows_estimate=cfg.dry_run and not run.is_trial)
     built: list[Transformer] = []
 
     def build() -> bool:
@@ -46,6 +47,9 @@ def place_model(
     if not world.on_main(build):
         run.forget_best("the model has changed")
         run.progress.flops_per_token = 0
+    is_sampled = 0 < cfg.sampled_softmax < cfg.vocab_size
+    if is_sampled and not (is_sampled := world.on_main(lambda: can_be_sampled(built[0]))):
+        note("this model's logits or loss need the whole vocabulary, so its softmax is not sampled")
     net: nn.Module
     if cfg.fsdp and world.is_group:
         net = model = _sharded(built.pop() if built else None, cfg, run)
@@ -54,7 +58,9 @@ def place_model(
         if world.is_group:
             net = DistributedDataParallel(model, gradient_as_bucket_view=True)  # which copies rank 0's weights
             net.broadcast_buffers = False  # they are constants
-    vars(model)["score"] = ScoreInChunks(model, scaler)
+    if is_sampled:
+        vars(model)["score_tokens"] = SampledSoftmax(model, data)
+    vars(model)["score"] = ScoreInChunks(model, scaler, cfg.sampled_softmax if is_sampled else 0)
     speed_up_attention(world.device, dtype)
     return model, net
 
@@ -96,6 +102,8 @@ def warm_up(
             for block in model.blocks:  # one by one, as the weights are gathered between them
                 block.forward = _compiled_for_training(block)
             return net
+        if isinstance(model.score_tokens, SampledSoftmax):  # which looks at the targets to choose its work
+            vars(model)["score"] = torch.compiler.disable(model.score)
         if world.device.type == "cuda":
             pad_vocabulary(model)
         compiled = cast(nn.Module, torch.compile(net, dynamic=False))

@@ -43,6 +43,7 @@ class Run(AbstractContextManager):
         self._writer = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
         self._best_is_stale = False
+        self.is_trial = False  # a budget's, of a model that it might choose
         self.origin: Checkpoint | None = None  # whose weights the run begins with; only rank 0 has its tensors
         outline, self.resumes, self.is_staged = world.on_main(lambda: self._look(cfg))
         self.origin = self.origin or outline
@@ -68,7 +69,7 @@ class Run(AbstractContextManager):
 
     def for_trial(self) -> "Run":
         trial = copy.copy(self)
-        trial.origin, trial.progress = None, Progress()
+        trial.origin, trial.progress, trial.is_trial = None, Progress(), True
         return trial
 
     def forget_best(self, reason: str) -> None:

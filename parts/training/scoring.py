@@ -107,8 +107,9 @@ class ScoreInChunks:
     That is right for any score that is a mean over tokens, which is checked; any other is given whole batches.
     """
 
-    def __init__(self, model: Transformer, scaler: GradScaler | None = None) -> None:
+    def __init__(self, model: Transformer, scaler: GradScaler | None = None, sampled_softmax: int = 0) -> None:
         self.model, self.plain, self.scaler = model, model.score, scaler or GradScaler(enabled=False)
+        self.sampled_softmax = sampled_softmax
         self.agrees: bool | None = None
 
     def __call__(self, hidden: Tensor, targets: Tensor) -> Output:
@@ -125,8 +126,9 @@ class ScoreInChunks:
     def chunk_rows(self, hidden: Tensor) -> int:
         """0 unless the logits would take much memory, or on a CPU much of the time."""
         config, tokens = self.model.config, hidden.size(0) * hidden.size(1)
-        width = getattr(self.model.head, "scored_width", config.vocab_size) if hidden.is_cpu else config.vocab_size
-        rows = max(256, (2**23 if hidden.is_cpu else 2**27) // width)
+        if self.sampled_softmax and self.model.training:  # more tokens would have too many targets for its candidates
+            return math.ceil(tokens / math.ceil(tokens / (2.5 * self.sampled_softmax)))
+        rows = max(256, (2**23 if hidden.is_cpu else 2**27) // config.vocab_size)
         head_is_slow = hidden.is_cpu and config.vocab_size > 8 * config.n_layer * config.n_embd
         if tokens <= (rows // 8 if head_is_slow else rows):
             return 0

@@ -23,7 +23,7 @@ from parts.tokenizers.base import Tokenizer
 from parts.tokenizers.chat import Message, encode_conversation
 from parts.tokenizers.loading import load_tokenizer, tokenizer_to_store, tokenizers_match
 from parts.training import budget
-from parts.training.pace import Pace, Train, plan
+from parts.training.pace import Pace, Train, extend, plan
 from parts.training.run import Run
 
 if TYPE_CHECKING:
@@ -59,8 +59,11 @@ def settle(schema: type["Settings"], train: Train) -> tuple["Settings", Data, Ru
     has_a_plan = has_a_budget or cfg.init_from != "scratch"
     if run.stored:
         kept = budget.CHOICES if has_a_plan else ("warmup_iters", *_suited_to_data(cfg, fixed, sources))
-        still_open = set() if cfg.resume else set(kept) - fixed.keys()
+        still_open = set() if cfg.resume else {*kept, "shortlist"} - fixed.keys()  # whose default was once another
         values |= {key: value for key, value in run.stored["settings"].items() if key in still_open}
+        if cfg.resume and budget.seconds_of(run.stored["settings"]) < budget.seconds_of(values) < math.inf:
+            chosen, pace = extend(_resolve(schema, values), given, tokenizer, sources, run, train)
+            values |= chosen
     elif has_a_plan:
         chosen, pace = plan(cfg, fixed, tokenizer, sources, run, train)
         values |= chosen
@@ -133,10 +136,12 @@ def _with_inherited(schema: type, given: Values, origin: Checkpoint, is_own: boo
     if "variants" in given:
         given = given | {"variants": _variants(stored["variants"], given["variants"], fine_tunes, is_own)}
     for key in budget.KINDS:
-        if is_own and given.get(key) and given[key] != (before := stored.get(key, 0)):
+        before, now = stored.get(key, 0), given.get(key, 0)
+        if is_own and now and now != before and not (0 < before < now and given.get("resume")):
+            way_on = "With --resume, a larger one goes on with that model. " if before else ""
             raise UserError(
-                f"{origin['file'].parent} holds a run with {f'--{key}={before:g}' if before else 'no such budget'}, "
-                "and a budget chooses a new model. Choose another --out_dir, or replace the run with --overwrite."
+                f"{origin['file'].parent} holds a run with {f'--{key}={before:g}' if before else 'no such budget'}. "
+                f"{way_on}For a new model choose another --out_dir, or replace the run with --overwrite."
             )
     schema = assembly.with_variant_settings(schema, stored["variants"])
     inherited: Values = {key: stored[key] for key in stored.keys() & types_of(schema).keys() - {"device", "out_dir"}}
