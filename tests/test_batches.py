@@ -49,6 +49,17 @@ def test_an_epoch_is_every_window_once_across_shards_and_the_next_has_a_new_orde
     assert seen[:count] != seen[count : 2 * count]
 
 
+def test_shifted_windows_are_cut_elsewhere_in_each_epoch_and_still_cover_the_text(dataset):
+    ids = np.concatenate([np.fromfile(path, "<u2") for path in sorted(dataset.glob("train_*"))]).tolist()
+    data, shifts = opened(dataset, shift_windows=True), []
+    count = data.windows[0]
+    for epoch in range(4):
+        seen = set(map(tuple, data.draw(0, epoch * count, (epoch + 1) * count, np.ones(count, bool)).tolist()))
+        cuts = [{tuple(ids[at : at + 17]) for at in range(shift, len(ids) - 32, 16)} for shift in range(16)]
+        shifts += [shift for shift, windows in enumerate(cuts) if windows <= seen]
+    assert shifts[0] == 0 and len(shifts) == len(set(shifts)) == 4
+
+
 @pytest.mark.parametrize("size", [2, 3, 7])
 def test_a_batch_depends_on_seed_and_step_alone(domains, size):
     whole = rows(opened(domains), [9])

@@ -3,8 +3,10 @@
 import itertools
 import math
 import re
+import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import faults
 import pytest
@@ -15,16 +17,20 @@ from helpers import (
     assert_same_run,
     column,
     flags,
+    fork_with,
     free_port,
     run,
     saved,
+    snapshot,
     stories,
     write_jsonl,
     write_text,
 )
 
 from configurator import build
+from parts.assembly import with_variant_settings
 from parts.training import budget as rule
+from parts.training.memory import activation_bytes, count_parameters, state_bytes
 from train import Settings
 
 BRIEF = {"budget_minutes": 0.8, "device": "cpu", "dtype": "float32"}  # on so little text it takes seconds
@@ -88,14 +94,14 @@ def test_what_is_given_is_kept_and_the_rest_fits_around_it():
 
 
 def test_little_text_is_regularised_and_not_repeated_without_end():
-    little, plenty = settings_of(situation(900, tokens=50_000)), settings_of(situation(900))
-    assert tokens_of(little) <= 11 * 50_000 and little.n_embd < plenty.n_embd
+    little, plenty = settings_of(situation(9000, tokens=50_000)), settings_of(situation(9000))
+    assert tokens_of(little) <= 11 * 50_000 and little.n_embd < plenty.n_embd and little.block_size == 128
     assert little.weight_decay > 10 * plenty.weight_decay
     assert (little.schedule, plenty.schedule) == ("averaged", "wsd")
 
 
 def test_repeated_text_that_the_model_is_too_small_to_memorise_gets_weight_decay_alone():
-    cfg = settings_of(situation(900, tokens=280_000))  # as Tiny Shakespeare, where each of the others costs bits
+    cfg = settings_of(situation(900, tokens=280_000, n_embd=96))  # as Tiny Shakespeare, where each of the others costs bits
     assert tokens_of(cfg) == pytest.approx(8 * 280_000, rel=0.01) and cfg.weight_decay > 0.3
     assert (cfg.schedule, cfg.dropout, cfg.tie_embeddings) == ("wsd", 0, False)
 
@@ -122,7 +128,8 @@ def test_the_same_command_resumes_and_the_config_repeats_the_run(little, tmp_pat
     assert column(tmp_path / "again", "val_loss")[-1] < math.log(chosen["vocab_size"]) - 1
 
     Process("train.py", **command | {"budget_minutes": 2}).is_refused("--budget_minutes=0.8", "--overwrite")
-    run("export.py", ckpt=tmp_path / "run", format="hf", out=tmp_path / "hf")
+    for kind in ("hf", "gguf", "llama2c"):
+        run("export.py", ckpt=tmp_path / "run", format=kind, out=tmp_path / kind)
     assert "LlamaForCausalLM" in (tmp_path / "hf" / "config.json").read_text()
 
 
@@ -190,6 +197,65 @@ def test_a_budget_in_flops_is_met_and_is_the_same_run_when_resumed_or_on_more_pr
     for name in ("whole", "costly"):
         assert column(tmp_path / name, "flops")[-1] == pytest.approx(2e9, rel=0.05)
     assert column(tmp_path / "costly", "tokens")[-1] < 0.7 * column(tmp_path / "whole", "tokens")[-1]
+
+
+def test_a_larger_budget_goes_on_with_the_same_model_and_ends_better(dataset, tmp_path):
+    command = {"dataset": dataset, "n_embd": 32, "device": "cpu", "dtype": "float32", "eval_iters": 0}
+    run("train.py", **command, budget_flops=2e9, out_dir=tmp_path / "whole")
+    before = saved(tmp_path / "whole")
+    shutil.copytree(tmp_path / "whole", tmp_path / "parts")
+    for smaller_or_unasked in ({"budget_flops": 1e9, "resume": True}, {"budget_flops": 4e9}):
+        Process("train.py", **command, **smaller_or_unasked, out_dir=tmp_path / "whole").is_refused("a larger one")
+    for name, stop in (("whole", 0), ("parts", before["step"] + 3), ("parts", 0)):
+        done = run("train.py", budget_flops=4e9, resume=True, device="cpu", out_dir=tmp_path / name, stop_after=stop)
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+    after = saved(tmp_path / "whole")
+    assert after["progress"]["flops"] == pytest.approx(4e9, rel=0.05) and "fresh run" not in done.err
+    assert after["progress"]["best_loss"] < before["progress"]["best_loss"] and after["settings"]["n_embd"] == 32
+    assert column(tmp_path / "whole", "lr")[-1] < 0.1 * after["settings"]["learning_rate"]
+
+    far_more = run("train.py", budget_flops=4e13, resume=True, out_dir=tmp_path / "whole", stop_after=after["step"] + 1)
+    assert "a fresh run" in far_more.err
+    assert saved(tmp_path / "whole", "best.pt")["progress"]["best_loss"] == after["progress"]["best_loss"]
+
+
+def test_more_minutes_add_no_steps_once_the_text_is_used_up(little, tmp_path):
+    run("train.py", **BRIEF, dataset=little, out_dir=tmp_path, n_layer=1, n_embd=32)
+    before = snapshot(tmp_path)
+    assert "so little text" in run("train.py", budget_minutes=20, resume=True, out_dir=tmp_path).err
+    assert snapshot(tmp_path) == before
+
+
+def test_the_softmax_is_sampled_only_where_that_buys_steps():
+    def is_sampled(*arguments, **settings):
+        return settings_of(situation(*arguments, **settings)).sampled_softmax > 0
+
+    assert is_sampled(budget_minutes=1) and not is_sampled(budget_flops=6e12)
+    assert not is_sampled(budget_minutes=1, tokens=20_000)  # which ends early anyway
+    assert not is_sampled(60, 3e13, budget_minutes=1)
+    assert not is_sampled(budget_minutes=1, curriculum=[(1, {"a": 1})])
+
+
+def test_less_memory_means_a_smaller_pass_and_then_a_smaller_model():
+    roomy = situation(3600, 3e14)
+    plans = [rule.choose(replace(roomy, memory=memory)) for memory in (8e10, 1e10, 1e9)]
+    assert plans[0]["n_embd"] == plans[1]["n_embd"] > plans[2]["n_embd"]
+    assert plans[0]["batch_size"] > plans[1]["batch_size"]
+    for variants, memory in itertools.product(("", "speedrun"), (2e8, 1e9, 4e9)):
+        s = replace(roomy, memory=memory, fixed={"variants": variants})
+        cfg = build(with_variant_settings(Settings, variants), rule.choose(s) | s.fixed)
+        state = state_bytes(count_parameters(cfg), cfg, 1)
+        assert state + activation_bytes(cfg, cfg.batch_size, torch.float32) < 0.8 * memory
+        assert cfg.qk_norm == (variants == "speedrun" and cfg.n_embd >= 256)
+
+
+def test_a_trial_that_runs_out_of_memory_is_followed_by_a_smaller_one(little, tmp_path):
+    limit = "    if batch.tokens.size(0) > 1:\n        raise torch.OutOfMemoryError\n    return net(batch.tokens"
+    fork = fork_with(tmp_path, [("    return net(batch.tokens", limit)], "train.py")
+    command = BRIEF | {"dataset": little, "out_dir": tmp_path / "run", "stop_after": 1, "block_size": 64}
+    run("train.py", **command, root=fork)
+    chosen = saved(tmp_path / "run")["settings"]
+    assert chosen["batch_size"] == 1 < chosen["gradient_accumulation_steps"]
 
 
 def test_a_budget_does_not_take_over_another_run(little, trained):

@@ -1,11 +1,11 @@
-"""variants/speedrun.py against its equations, and its fast score against the plain one."""
+"""variants/speedrun.py against its equations."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import column, fork_with, randomised, train
+from helpers import randomised
 
-from model import IGNORE, Context, Transformer
+from model import Context
 from parts.assembly import build_model
 from parts.errors import UserError
 from train import Settings, _build_optimizer
@@ -28,34 +28,6 @@ def test_a_token_has_its_clusters_probability_times_its_own_within_it():
     for share, members in zip(first[16:], clusters, strict=True):
         expected[members] = share * (head.weight[members] @ hidden).softmax(0)
     torch.testing.assert_close(head(hidden).exp(), expected)
-
-
-@pytest.mark.parametrize("gain", [0.3, 3, 30])
-def test_the_fast_score_is_the_plain_one_in_loss_accuracy_and_gradients(gain):
-    model, hidden = small(), (gain * torch.randn(8, 40, 32)).requires_grad_()
-    best = model.to_logits(hidden).topk(3).indices
-    targets = best.gather(2, torch.randint(3, (8, 40, 1)))[..., 0]  # near misses, which try the accuracy
-    targets[0, :9] = IGNORE
-    results = []
-    for output in (model.score(hidden, targets), Transformer.score(model, hidden, targets)):
-        results.append((output, torch.autograd.grad(output.objective, [hidden, *model.head.parameters()])))
-    assert model.score.agrees
-    torch.testing.assert_close(*results)
-    assert model.score(hidden, torch.full_like(targets, IGNORE)).loss == 0
-
-
-@pytest.mark.parametrize(
-    "edit",
-    [
-        ("return self.head(hidden)", "return 30 * (self.head(hidden) / 30).tanh()"),
-        ("objective, terms = loss, {}", "objective, terms = 2 * loss, {}"),
-    ],
-)
-def test_the_fast_score_steps_aside_for_an_edit(dataset, tmp_path, edit):
-    settings = {"variants": "speedrun", "shortlist": 64, "max_iters": 2}
-    assert "all the logits" not in train(dataset, tmp_path / "stock", **settings).err
-    assert "all the logits" in train(dataset, tmp_path / "edited", root=fork_with(tmp_path, [edit]), **settings).err
-    assert column(tmp_path / "stock", "grad_norm") != pytest.approx(column(tmp_path / "edited", "grad_norm"), rel=1e-3)
 
 
 @pytest.mark.parametrize("term", ["z_loss", "logit_penalty"])

@@ -14,7 +14,7 @@ from parts.training.checks import check_before_training
 OPTIONS = {
     "latent": {"d_query_latent": 8, "n_kv_head": 1, "window": 7, "qk_norm": True},
     "oscillators": dict.fromkeys(("rings", "controllers", "specialists", "fractal_seed"), True),
-    "speedrun": {"shortlist": 16, "ngram_rows": 512},
+    "speedrun": {"ngram_rows": 512},
     "classic": {"positions": "sinusoidal"},
 }
 

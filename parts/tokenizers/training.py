@@ -24,11 +24,11 @@ _COUNTED_CHARS = 2_000_000
 def sized_to_text(train: Callable[[list[str], int], Tokenizer], sample: list[str], text_chars: float) -> Tokenizer:
     """The largest vocabulary in which half of the pieces occur often enough, in the whole text, to be learnt.
 
-    From 2 MB on that is 15 times. Less text is repeated more, and its rare pieces get memorised, so 200 KB needs 47.
+    From 2 MB on that is 15 times. Less text is repeated more, and its rare pieces get memorised, so 200 KB needs 30.
     It does not shrink so far that the characters lose their ids, as in Chinese they would. All this is measured.
     """
     counted = sample[:: 1 + sum(map(len, sample)) // _COUNTED_CHARS]
-    scale, often_enough = text_chars / max(1, sum(map(len, counted))), 15 * max(1, 2e6 / text_chars) ** 0.5
+    scale, often_enough = text_chars / max(1, sum(map(len, counted))), 15 * max(1, 2e6 / text_chars) ** 0.3
     letters = sum(count >= 15 for count in Counter("".join(counted)).values())
     for size in [size for size in _SIZES if size >= FIXED_IDS + letters] or _SIZES[:1]:
         tokenizer = train(sample, size)

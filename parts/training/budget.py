@@ -83,7 +83,8 @@ def _shape(width: int, s: Situation) -> Values:
     shape = {"n_embd": width, "n_head": heads, "n_layer": max(2, round(width**0.75 / 13))}
     shape |= {"mlp_hidden": 32 * max(1, round(width * (2 if 64 < width <= 128 else 8 / 3) / 32)), "block_size": 128}
     # Context doubles for ten times the tokens: 128 at 2 million (measured), and GPT-2's 1,024 at 2 billion.
-    context = 128 * 2 ** min(4, max(0, round(math.log10(_tokens(shape | s.fixed, s) / 2e6))))
+    tokens = min(_tokens(shape | s.fixed, s), most_epochs(s) * s.fresh_tokens)
+    context = 128 * 2 ** min(4, max(0, round(math.log10(tokens / 2e6))))
     if s.has_variant("speedrun"):  # its recall makes use of twice as much (measured)
         context = min(2048, 2 * context)
     context = max(context, s.least_context or (512 if s.fine_tunes else 0))
@@ -148,13 +149,13 @@ def _tokens_needed(values: Values, s: Situation) -> float:
     each = 1.2 * (weights / 6e5) ** 1.5
     if values["sampled_softmax"]:
         each = float(np.interp(weights, (3.6e5, 5.8e5, 8.5e5, 4e6), (0.8, 1.8, 9, 20)))
-    needed = weights * min(20, each + (2 if s.has_variant("speedrun") else 0))
+    needed = weights * min(20, each * (2 if s.has_variant("speedrun") else 1))
     if "budget_flops" in s.fixed:  # by the clock a wide model gains from using the CPU better; by FLOPs it does not
         needed = max(needed, 2 * weights)  # measured: docs/comparing.md has the curves
     if needed <= available:
         return needed
-    # A model that the text cannot feed would only memorise it sooner. But even on 200 KB, 96 beat 64 (measured).
-    return available if values["n_embd"] <= 96 else math.inf
+    # A model that the text cannot feed would only memorise it sooner. But even on 200 KB, 160 beat 96 (measured).
+    return available if values["n_embd"] <= 160 else math.inf
 
 
 def _fits(values: Values, s: Situation) -> bool:
@@ -213,11 +214,11 @@ def _regularisation(values: Values, s: Situation) -> Values:
     if s.fine_tunes:
         return {"dropout": 0.0, "weight_decay": 0.0, "schedule": "wsd"}
     epochs = epochs_of(values, s)
-    least = 0.1 if values["n_embd"] >= _WIDE else 0.01  # which keeps Muon's weights from growing (Liu et al., 2025)
-    decay = _short(min(0.6, max(least, 0.02 * epochs**2)))
     # With over 3 weights for each token of the text, a falling rate goes into memorising it. Averaging does not.
     can_memorise = epochs >= 2 and _capacity(values) > 3 * s.fresh_tokens
-    schedule = "averaged" if can_memorise else "wsd"
+    schedule, most = ("averaged", 0.45) if can_memorise else ("wsd", 0.6)  # at a rate that holds, decay does more
+    least = 0.1 if values["n_embd"] >= _WIDE else 0.01  # which keeps Muon's weights from growing (Liu et al., 2025)
+    decay = _short(min(most, max(least, 0.02 * epochs**2)))
     # On top of these, dropout and a tied head made the model worse on every text, from 200 KB to 1 MB.
     return {"dropout": 0.0, "tie_embeddings": False, "shift_windows": True, "weight_decay": decay, "schedule": schedule}
 

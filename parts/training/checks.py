@@ -118,6 +118,8 @@ def count_flops(model: Transformer, forward: Forward, data: Data) -> float:
     """For each token, of a forward and a backward pass. It also names the weights that this does not reach."""
     batch, recomputes = data.example(1), model.config.activation_checkpointing
     model.config.activation_checkpointing = False  # a way to save memory, and no part of the model's arithmetic
+    with torch.no_grad():  # a fast path checks itself at its first call
+        forward(model, batch)
     with _FlopCounter() as counter:
         forward(model, batch).objective.backward()
     model.config.activation_checkpointing = recomputes

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _FEWEST_STEPS = 5
 _EXIT_SECONDS = 0.7
-_LEAST_MEMORY = 2**26  # bytes. What does not fit in a plan for so few is too large by the settings that were given
+_LEAST_MEMORY = 2**20  # bytes. What does not fit in a plan for so few is too large by the settings that were given
 _TOO_LITTLE_TEXT = "more repeats of so little text would only memorise it"
 _SAVED_BYTES_PER_SECOND = 2e8
 _FIRST_GUESS = {"cpu": 1.2e10, "mps": 1.5e11, "cuda": 4.5e12}  # of a process's speed. A better one only saves a round
