@@ -182,6 +182,8 @@ def upgrade(saved: Checkpoint) -> Checkpoint:
     settings["max_context"] = source["block_size"] if has_base_context else settings["block_size"]
     if "lora" in variant_names(settings["variants"]):
         settings["chat_tokens"] = []
+    if "speedrun" in variant_names(settings["variants"]):
+        settings["copying"] = False
     tokenizer = load_tokenizer(**saved["tokenizer"])
     saved["tokenizer"] = tokenizer_to_store(tokenizer, tokenizer, data.setdefault("conversations", False)).state()
     if progress := saved.get("progress"):

@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import random
 import re
 import shlex
 import shutil
@@ -179,6 +180,9 @@ def test_without_a_size_the_vocabulary_and_the_validation_text_follow_from_the_t
         sizes.append(meta_of(tmp_path / "d")["vocab_size"])
         assert len(val[0]) == pytest.approx(max(400, length / 100), abs=1)
     assert sizes[0] <= 320 and 512 <= sizes[1] <= 1024
+    letters = random.Random(0).choices([chr(0x4E00 + n) for n in range(600)], k=12_000)  # each is rare, and needs an id
+    prepared("--overwrite", input=write_text(tmp_path / "b.txt", ["".join(letters)]))
+    assert meta_of(tmp_path / "d")["vocab_size"] == 1024
     prepared("--overwrite", input=tmp_path / "a.txt", vocab_size=2000)
     assert meta_of(tmp_path / "d")["vocab_size"] == 2000
 

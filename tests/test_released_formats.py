@@ -37,6 +37,15 @@ def test_a_stored_run_gives_its_logits_and_its_next_losses(tmp_path, name):
         assert column(out_dir, "val_loss") == pytest.approx([expected["val_loss"]], rel=1e-4)
 
 
+def test_a_stored_speedrun_keeps_its_head_without_being_told(tmp_path):
+    shutil.copytree(HERE / "format2", tmp_path, dirs_exist_ok=True)
+    lines = (tmp_path / "speedrun" / "config.py").read_text().splitlines()
+    (tmp_path / "command.py").write_text("\n".join(line for line in lines if not line.startswith("shortlist")))
+    run("train.py", "command.py", out_dir="speedrun", device="cpu", cwd=tmp_path)
+    expected = CASES["format2/speedrun"]["later_losses"]
+    assert column(tmp_path / "speedrun", "loss")[-5:] == pytest.approx(expected, rel=1e-4)
+
+
 def test_the_command_that_began_a_stored_run_still_continues_it_with_its_own_warmup(tmp_path):
     shutil.copytree(HERE / "format2_runs", tmp_path, dirs_exist_ok=True)
     command = {"dataset": "tales", "log_interval": 1, "eval_interval": 0, "eval_iters": 2, "batch_size": 4}

@@ -65,6 +65,16 @@ def test_recall_embeds_what_followed_the_longest_and_latest_match():
     torch.testing.assert_close(layer(torch.zeros(4, 40, 32), Context(tokens)), expected)
 
 
+def test_copying_adds_the_heads_row_for_the_recalled_token_by_a_gate_for_each_length():
+    model, x, tokens = small(), torch.randn(1, 5, 32), torch.tensor([[5, 9, 3, 5, 9]])
+    layer, expected = model.after_blocks["copying"], x.clone()
+    for place, length, follower in ((3, 1, 9), (4, 2, 3)):
+        gate, state = layer.gates.view(3, 33)[length - 1], x[0, place]
+        amount = gate[0] * state.square().mean().sqrt() + 0.1 * gate[1:] @ state
+        expected[0, place] += amount * model.head.weight[follower]
+    torch.testing.assert_close(layer(x, Context(tokens)), expected)
+
+
 def test_attention_looks_back_and_adds_the_tokens_values():
     outer, x, tokens = small().blocks[0].attention, torch.randn(1, 40, 32), torch.randint(67, (1, 40))
     layer, mixed = outer.layer, x.clone()

@@ -3,15 +3,17 @@
     n-grams           x_t += [A[hash(tokens t-1, t)], B[hash(tokens t-2, t-1, t)]]
     value embeddings  v_t += E[token t], with a table for each layer
     recall            x_t += w[n] * R[the token that came next when the last n tokens were last seen], n up to 3
+    copying           after the blocks, x_t += gate(x_t, n) * (the head's row for that token)
     look-back         attention and the MLP are given x_t + w * x_t-1
 
-Tables cost almost no FLOPs. The first two follow modded-nanogpt. Recall gives the model from its first step a way to
-copy from the context, which attention is slow to learn. The tables start at zero, and their own rates take effect with
---optimizer=muon.
+Tables cost almost no FLOPs. The first two follow modded-nanogpt. Recall and copying give the model from its first
+step a way to repeat the context, which attention is slow to learn. The tables start at zero, and their own rates take
+effect with --optimizer=muon.
 """
 
 import math
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -32,6 +34,7 @@ class Settings(ModelConfig):
     value_embeddings: Shape[bool] = True  # speedrun: each attention layer adds an embedding of the token to its values
     look_back: Shape[bool] = True  # speedrun: attention and the MLP also see the position before
     recall: Shape[bool] = True  # speedrun: embed the token that followed the present ones earlier in the context
+    copying: Shape[bool] = True  # speedrun: raise that token's logit
     shortlist: Shape[Count] = 0  # speedrun: above 0, the clustered head that runs stored by version 0.2 have
 
 
@@ -73,6 +76,17 @@ def _place_after_last_equal(keys: Tensor) -> Tensor:  # (B, T)
     return torch.zeros_like(places).scatter(1, places[:, 1:], found)
 
 
+def _recalled(layer: nn.Module, ctx: Context, vocab_size: int) -> tuple[Tensor, Tensor]:  # each (B, T)
+    """The token that followed the longest and latest match of the last tokens, and the match's length; 0 is none."""
+    seen = _tokens_so_far(layer, ctx)
+    keys = place = length = torch.zeros_like(seen)
+    for back in range(_LONGEST_RECALL):  # a longer match overrides a shorter one
+        keys = keys * (vocab_size + 1) + F.pad(seen + 1, (back, 0))[:, : seen.size(1)]
+        found = _place_after_last_equal(keys)
+        place, length = torch.where(found > 0, found, place), length + (found > 0)
+    return seen.gather(1, place[:, ctx.positions]), length[:, ctx.positions]
+
+
 class Recall(nn.Module):
     def __init__(self, config: Settings) -> None:
         super().__init__()
@@ -83,15 +97,29 @@ class Recall(nn.Module):
         nn.init.ones_(self.gains)
 
     def forward(self, x: Tensor, ctx: Context) -> Tensor:
-        seen = _tokens_so_far(self, ctx)
-        keys = place = length = torch.zeros_like(seen)
-        for back in range(_LONGEST_RECALL):  # a longer match overrides a shorter one
-            keys = keys * (self.followers.num_embeddings + 1) + F.pad(seen + 1, (back, 0))[:, : seen.size(1)]
-            found = _place_after_last_equal(keys)
-            place, length = torch.where(found > 0, found, place), length + (found > 0)
+        followers, length = _recalled(self, ctx, self.followers.num_embeddings)
         gains = F.pad(self.gains.view(_LONGEST_RECALL, -1), (0, 0, 1, 0))  # by length; no match adds nothing
-        followers = self.followers(seen.gather(1, place[:, ctx.positions]))
-        return x + F.embedding(length[:, ctx.positions], gains) * followers
+        return x + F.embedding(length, gains) * self.followers(followers)
+
+
+class Copying(nn.Module):
+    """Raises the recalled token's logit. Unlike recall's table, that works for a token that was never seen before."""
+
+    def __init__(self, head: nn.Module, width: int) -> None:
+        super().__init__()
+        self.head = (head,)  # in a tuple, or its weights would be stored twice
+        self.gates = nn.Parameter(torch.zeros(_LONGEST_RECALL * (width + 1)))  # for each length, weights and a bias
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.gates)
+
+    def forward(self, x: Tensor, ctx: Context) -> Tensor:
+        rows = cast(Tensor, self.head[0].weight)
+        followers, length = _recalled(self, ctx, len(rows))
+        gates = self.gates.view(_LONGEST_RECALL, -1)
+        size = x.norm(dim=-1, keepdim=True) / x.size(-1) ** 0.5
+        amounts = F.linear(x, 0.1 * gates[:, 1:]) + size * gates[:, 0]  # (B, T, lengths); slow weights suit Adam
+        return x + F.pad(amounts, (1, 0)).gather(2, length[..., None]) * F.embedding(followers, rows)
 
 
 class AttentionWithValueTable(Attention):
@@ -160,3 +188,5 @@ def apply(model: Transformer, config: Settings) -> None:
                 "z_loss and logit_penalty need raw logits, which a clustered head lacks. Add --shortlist=0"
             )
         model.set_submodule("head", ClusteredHead(model.head, config))
+    if config.copying:
+        model.after_blocks["copying"] = Copying(model.head, config.n_embd)

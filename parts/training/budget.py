@@ -216,7 +216,7 @@ def _regularisation(values: Values, s: Situation) -> Values:
     epochs = epochs_of(values, s)
     # With over 3 weights for each token of the text, a falling rate goes into memorising it. Averaging does not.
     can_memorise = epochs >= 2 and _capacity(values) > 3 * s.fresh_tokens
-    schedule, most = ("averaged", 0.45) if can_memorise else ("wsd", 0.6)  # at a rate that holds, decay does more
+    schedule, most = ("averaged", min(0.5, 0.3 * values["n_embd"] / 96)) if can_memorise else ("wsd", 0.6)
     least = 0.1 if values["n_embd"] >= _WIDE else 0.01  # which keeps Muon's weights from growing (Liu et al., 2025)
     decay = _short(min(most, max(least, 0.02 * epochs**2)))
     # On top of these, dropout and a tied head made the model worse on every text, from 200 KB to 1 MB.

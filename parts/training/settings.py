@@ -33,6 +33,7 @@ _T = TypeVar("_T")
 Once = Annotated[_T, "once"]  # a setting of one command, which is never stored
 
 _ONLY_NANOGPTS = ("always_save_checkpoint", "decay_lr", "bias", "eval_only", "backend")
+_KEPT_BY_A_RUN = ("warmup_iters", "shortlist", "copying")  # unless given, since their defaults depend on the release
 _LITTLE_TEXT = 20_000  # tokens, from which a new model learns no language
 _MOST_EPOCHS = 40  # by default. The plain recipe then does nothing but memorise
 
@@ -58,8 +59,8 @@ def settle(schema: type["Settings"], train: Train) -> tuple["Settings", Data, Ru
     fixed, pace = {key: value for key, value in values.items() if value is not None}, Pace()
     has_a_plan = has_a_budget or cfg.init_from != "scratch"
     if run.stored:
-        kept = budget.CHOICES if has_a_plan else ("warmup_iters", *_suited_to_data(cfg, fixed, sources))
-        still_open = set() if cfg.resume else {*kept, "shortlist"} - fixed.keys()  # whose default was once another
+        kept = budget.CHOICES if has_a_plan else _suited_to_data(cfg, fixed, sources)
+        still_open = set() if cfg.resume else {*kept, *_KEPT_BY_A_RUN} - fixed.keys()
         values |= {key: value for key, value in run.stored["settings"].items() if key in still_open}
         if cfg.resume and budget.seconds_of(run.stored["settings"]) < budget.seconds_of(values) < math.inf:
             chosen, pace = extend(_resolve(schema, values), given, tokenizer, sources, run, train)
