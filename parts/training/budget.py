@@ -148,7 +148,7 @@ def _tokens_needed(values: Values, s: Situation) -> float:
     weights, available = _capacity(values), most_epochs(s) * s.fresh_tokens
     each = 1.2 * (weights / 6e5) ** 1.5
     if values["sampled_softmax"]:
-        each = float(np.interp(weights, (3.6e5, 5.8e5, 8.5e5, 4e6), (0.8, 1.8, 9, 20)))
+        each = float(np.interp(weights, (3.6e5, 5.8e5, 8.5e5, 4e6), (0.8, 1.3, 9, 20)))
     needed = weights * min(20, each * (2 if s.has_variant("speedrun") else 1))
     if "budget_flops" in s.fixed:  # by the clock a wide model gains from using the CPU better; by FLOPs it does not
         needed = max(needed, 2 * weights)  # measured: docs/comparing.md has the curves
