@@ -8,7 +8,9 @@ import inspect
 import math
 import os
 import re
+import shutil
 import sys
+import textwrap
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
@@ -200,13 +202,26 @@ def _describe(kind: object) -> str:
 
 
 def _print_help(schemas: list[type]) -> None:
-    print(inspect.getdoc(sys.modules[schemas[0].__module__]), "\n\nArguments: [config.py ...] [--key=value ...]\n")
-    lines: dict[str, str] = {}
-    for schema in schemas:
-        source = "".join(inspect.getsource(base) for base in schema.__mro__[:-1])
-        comments = dict(re.findall(r"^ +(\w+): .*?  # (.*)$", source, re.MULTILINE))
-        for entry in fields(schema):
+    """First the settings that the script's own examples use, then the rest under the comments that head them."""
+    about = inspect.getdoc(sys.modules[schemas[0].__module__]) or ""
+    entries = {entry.name: entry for schema in schemas for entry in fields(schema)}
+    first = {name: "" for name in re.findall(r"--(\w+)", about) if name in entries}
+    groups = {"Most used": first}
+    for base in dict.fromkeys(base for schema in schemas for base in schema.__mro__[:-1]):
+        package, _, module = base.__module__.rpartition(".")
+        title = f"With --variants={module}" if package.endswith("variants") else "Others"
+        source = inspect.getsource(base)
+        for heading, name, comment in re.findall(r"^    (?:# ([^.\n]+).*|(\w+): .*?  # (.*))$", source, re.MULTILINE):
+            title = heading or title
+            if name and not any(seen.get(name) for seen in groups.values()):  # a variant may give one another default
+                (first if name in first else groups.setdefault(title, {}))[name] = comment
+
+    print(about, "\n\nArguments: [config.py ...] [--key=value ...]. A later one overrides an earlier one.")
+    width = shutil.get_terminal_size((120, 0)).columns
+    for title, comments in groups.items():
+        print(f"\n{title}:")
+        for name, comment in comments.items():
+            entry = entries[name]
             default = entry.default_factory() if callable(entry.default_factory) else entry.default
-            flag = f"--{entry.name}={'auto' if default is None else repr(default)}"
-            lines.setdefault(entry.name, f"  {flag:36} {comments.get(entry.name, '')}")
-    print("\n".join(lines.values()))
+            flag = f"  --{name}={'auto' if default is None else repr(default)}"
+            print(textwrap.fill(comment, width, initial_indent=f"{flag:29} ", subsequent_indent=" " * 30))

@@ -24,7 +24,7 @@ from parts.data.datasets import open_dataset
 from parts.data.scored_text import share_found, tokenize
 from parts.data.shards import Tokens
 from parts.distributed import World
-from parts.errors import UserError, note, printable, run_script
+from parts.errors import UserError, command, note, printable, run_script
 from parts.fast_decoding import speed_up_decoding
 from parts.files import Checkpoint
 from parts.text.reading import Reader, Reading
@@ -197,6 +197,8 @@ def main() -> None:
         print(f"{key:14}{round(value, 4):,}")
     for task, metrics in tasks.items():
         print(printable(task) + ": " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
+    if "progress" in saved:
+        note(f"to export it: {command('export', f'--ckpt={cfg.ckpt}', '--format=hf', '--out=exported')}")
 
 
 if __name__ == "__main__":

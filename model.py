@@ -28,6 +28,7 @@ Amount = Annotated[float, "0 or more"]
 
 @dataclass
 class ModelConfig:
+    # The model
     vocab_size: Shape[Count] = 4096  # always taken from the dataset
     n_source: Shape[Count] = 1  # how many sources the data blends; always taken from the dataset
     block_size: Shape[Count] = 128  # tokens in a training row

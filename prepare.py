@@ -10,7 +10,6 @@ import inspect
 import json
 import math
 import os
-import shlex
 import sys
 import sysconfig
 from collections import Counter
@@ -35,7 +34,7 @@ from parts.data.writer import (
     hash_files,
     unfinished_state,
 )
-from parts.errors import UserError, note, printable, run_script
+from parts.errors import UserError, command, note, printable, run_script
 from parts.files import lock_folder
 from parts.text.documents import Chunk
 from parts.text.files import format_by_name
@@ -275,7 +274,10 @@ def _write_shards(cfg: Settings, readers: list[Reader], tokenizer: Tokenizer, wr
     chunks = _labelled_chunks(readers[0], set_aside, state["place"])
     pause = 0.1 if sys.stderr.isatty() else 30  # a log keeps every redrawing
     done = state["place"]["chars"]
-    with tqdm(total=state["chars"], initial=done, unit="char", unit_scale=True, mininterval=pause) as bar:
+    bar = tqdm(
+        total=state["chars"], initial=done, unit="char", unit_scale=True, mininterval=pause, delay=pause, leave=False
+    )
+    with bar:
         for (split, place), chunk, encoded in encode_all(chunks, tokenizer, cfg.special_tokens, workers):
             if writer.finished_a_shard and place:
                 state["place"] = place
@@ -312,8 +314,12 @@ def _summarise(meta: Meta, out_dir: Path, skipped: Counter[str]) -> None:
         print(f"{name} was read at version {version}")
     for reason, count in skipped.items():
         print(f"skipped {reason}: {count:,}")
+    print(_next_step(out_dir))
+
+
+def _next_step(out_dir: Path) -> str:
     run_dir = Path("out") / out_dir.resolve().name
-    print("ready to train:", shlex.join(["python", "train.py", f"--dataset={out_dir}", f"--out_dir={run_dir}"]))
+    return f"to train: {command('train', f'--dataset={out_dir}', f'--out_dir={run_dir}', '--budget_minutes=3')}"
 
 
 def main() -> None:
@@ -332,7 +338,7 @@ def main() -> None:
     hubs = [reader.hub for reader in readers if reader.hub]
     versions = {hub.name: hub.commit or hash_files("", hub.local_files) for hub in hubs}  # a folder has no commit
     if not cfg.overwrite and _is_up_to_date(out_dir, recipes, versions, tokenizer):
-        return print(f"{out_dir} is up to date")
+        return print(f"{out_dir} is up to date\n{_next_step(out_dir)}")
 
     with (
         lock_folder(out_dir),

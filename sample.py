@@ -1,6 +1,6 @@
 """Write text with a trained model, or chat with it. Only the samples go to standard output.
 
-python sample.py --ckpt=out/mine --start="Once upon a time"
+python sample.py --ckpt=out/mine --start="Once upon a time" --temperature=0.8
 python sample.py --ckpt=HuggingFaceTB/SmolLM2-135M-Instruct --chat
 """
 
@@ -14,7 +14,7 @@ from typing import Literal, TypeVar
 from configurator import Count, configure
 from parts import devices
 from parts.checkpoint import model_of, open_checkpoint
-from parts.errors import UserError, note, printable, run_script
+from parts.errors import UserError, command, note, printable, run_script
 from parts.fast_decoding import speed_up_decoding
 from parts.generation import Chat, Generator
 from parts.sampling import Sampling
@@ -165,6 +165,7 @@ def main() -> None:
         note("this model's data came without a tokenizer: there is no text for its ids, so they appear as numbers")
     if cfg.chat and not tokenizer.chat_template:
         note("chatting in wrenlm's own template, which a model follows only once it is tuned on conversations")
+    is_a_run = "progress" in saved
     del saved  # it holds a second copy of the weights, and the optimizer's state
 
     speed_up_decoding(model, cfg.int8, dtype)
@@ -177,6 +178,8 @@ def main() -> None:
             _chat(generator, prompt, cfg)
         else:
             _continue_text(generator, prompt, cfg)
+    if is_a_run:
+        note(f"to score it: {command('evaluate', f'--ckpt={cfg.ckpt}')}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Train a language model on prepared text. Running the same command again continues the run.
 
-python train.py --dataset=mine --out_dir=out/mine
+python train.py --dataset=mine --out_dir=out/mine --budget_minutes=3
+python train.py --out_dir=out/mine --budget_minutes=20 --resume
+python train.py --init_from=out/mine --dataset=chats --out_dir=out/chat
 torchrun --nproc_per_node=8 train.py config/42M.py
 """
 
@@ -31,6 +33,7 @@ from parts.training.settings import Once, settle
 
 @dataclass
 class Settings(ModelConfig):  # the model's own settings, and what Shape and Free mean, are at the top of model.py
+    # The model
     variants: Shape[list | str] = ""  # ideas from variants/ to switch on, separated by commas
     # Data
     dataset: dict | str = "stdlib"  # a name under data/, a path or hf:OWNER/NAME; or several, mapped to weights

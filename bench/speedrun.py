@@ -14,7 +14,8 @@ _ABLATIONS: dict[str, dict[str, object]] = {
     "no value embeddings": {"value_embeddings": False},
     "no recall": {"recall": False},
     "no look-back": {"look_back": False},
-    "a plain head": {"shortlist": 0},
+    "no copying": {"copying": False},
+    "the whole softmax": {"sampled_softmax": 0},
     "no muon_split": {"muon_split": False},
 }
 

@@ -1,4 +1,4 @@
-# The stories race again, with all that wins on the clock: see docs/benchmarks.md. The model cannot be exported.
+# The stories race again, with all that wins on the clock: see docs/benchmarks.md. It exports only with its code.
 # First: python prepare.py config/data/speedrun.py
 dataset = "speedrun"
 out_dir = "out/speedrun"

@@ -4,12 +4,15 @@ import gc
 import importlib
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from difflib import get_close_matches
 from types import ModuleType
 from typing import NoReturn
+
+from tqdm import tqdm
 
 
 class UserError(Exception):
@@ -20,7 +23,13 @@ def note(message: str) -> None:
     """Tell the user something, once however many processes there are."""
     if os.environ.get("RANK", "0") == "0":
         with suppress(OSError):  # the terminal may be gone, with a save still to come
-            print(printable(message), file=sys.stderr, flush=True)
+            tqdm.write(printable(message), sys.stderr, nolock=True)  # above any progress bar
+
+
+def command(script: str, *arguments: str) -> str:
+    """What to type, in a checkout or with the installed package."""
+    program = ["wrenlm", script] if __name__.startswith("wrenlm.") else ["python", f"{script}.py"]
+    return shlex.join([*program, *arguments])
 
 
 def printable(text: str) -> str:

@@ -12,6 +12,7 @@ from parts.errors import UserError
 
 @dataclass
 class Sampling:
+    # Choosing each token
     temperature: Amount = 0.8  # below 1 sharpens, above 1 flattens; 0 always takes the likeliest token
     top_k: Count = 200  # keep this many of the likeliest tokens; 0 keeps all
     top_p: Amount = 1.0  # keep the fewest likeliest tokens that hold this much probability

@@ -25,8 +25,9 @@ def shell(command, cwd):
     return done.stdout
 
 
-def python_example(page):
-    return re.search(r"^```python\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE)[1]
+def python_example(page, with_words):
+    examples = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE)
+    return next(example for example in examples if with_words in example)
 
 
 @pytest.mark.slow
@@ -36,13 +37,13 @@ def test_the_readmes_commands(fork, corpus):
     assert len(commands) >= 6
     for command in [*commands, "python prepare.py && python train.py && python sample.py"]:
         assert shell(command.replace("train.py", "train.py --stop_after=30"), fork).strip()
-    (fork / "example.py").write_text(python_example("sampling.md"))
+    (fork / "example.py").write_text(python_example("using.md", "Generator"))
     assert shell("python example.py", fork)
 
 
 @pytest.mark.slow
 def test_the_manuals_variant_is_found_and_passes(fork):
-    (fork / "variants" / "smear.py").write_text(python_example("variants.md"))
+    (fork / "variants" / "smear.py").write_text(python_example("code.md", "class Smear"))
     shell("python -m pytest -q tests/test_variants.py -k 'smear and not classic'", fork)  # fails too if none is found
 
 

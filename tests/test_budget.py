@@ -101,9 +101,7 @@ def test_little_text_is_regularised_and_not_repeated_without_end():
 
 
 def test_repeated_text_that_the_model_is_too_small_to_memorise_gets_weight_decay_alone():
-    cfg = settings_of(
-        situation(900, tokens=280_000, n_embd=96)
-    )  # as Tiny Shakespeare
+    cfg = settings_of(situation(900, tokens=280_000, n_embd=96))  # as Tiny Shakespeare
     assert tokens_of(cfg) == pytest.approx(8 * 280_000, rel=0.01) and cfg.weight_decay > 0.3
     assert (cfg.schedule, cfg.dropout, cfg.tie_embeddings) == ("wsd", 0, False)
 

@@ -199,9 +199,7 @@ def test_reading_a_long_log_keeps_only_the_numbers_to_draw(trained, tmp_path):
 
 @pytest.mark.slow
 def test_the_manuals_sweep(dataset, tmp_path):
-    loop = re.search(r"^```sh\n(for .*?)^```", (ROOT / "docs" / "comparing.md").read_text(), re.DOTALL | re.MULTILINE)[
-        1
-    ]
+    loop = re.search(r"^```sh\n(for .*?)^```", (ROOT / "docs" / "training.md").read_text(), re.DOTALL | re.MULTILINE)[1]
     shutil.copytree(dataset, tmp_path / "data" / "mine")
     loop = loop.replace("train.py", f"{ROOT}/train.py {' '.join(flags(TINY))}").replace("plot.py", f"{ROOT}/plot.py")
     rows = rows_of(shell(f"set -e\n{loop}", tmp_path))

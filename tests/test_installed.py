@@ -95,7 +95,7 @@ def test_the_library_and_a_users_modules_of_the_same_names_do_not_meet(site, use
 
 
 def test_every_command_works_in_any_folder(site, corpus, users_folder):
-    (users_folder / "example.py").write_text(python_example("installing.md"))
+    (users_folder / "example.py").write_text(python_example("using.md", "import wrenlm"))
     settings = " ".join(flags(TINY | {"dataset": "stdlib", "out_dir": "out/mine", "gradient_accumulation_steps": 1}))
     for command in (
         f"{site}/bin/wrenlm prepare --input={corpus} --workers=2",

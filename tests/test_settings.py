@@ -99,7 +99,11 @@ def test_help_explains_every_key(script):
     text = run(f"{script}.py", "--help").out
     for entry in fields(__import__(script).Settings):
         assert re.search(rf"^  --{entry.name}=\S+ +\S+", text, re.MULTILINE), entry.name
-    assert ("--moe_experts=6" in text) == (script == "train")
+    assert ("With --variants=moe:\n  --moe_experts=6" in text) == (script == "train")
+    most_used = text.partition("Most used:\n")[2].partition("\n\n")[0]
+    assert 2 <= most_used.count("  --") <= 6 and len(re.findall("^  --", text, re.MULTILINE)) == len(
+        set(re.findall(r"^  --\w+", text, re.MULTILINE))
+    )
 
 
 def test_a_missing_dataset_comes_with_its_command():

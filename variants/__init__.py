@@ -1,1 +1,1 @@
-"""Research ideas, one a file. --variants=NAME imports NAME.py; docs/variants.md says what such a file holds."""
+"""Research ideas, one a file. --variants=NAME imports NAME.py; docs/code.md says what such a file holds."""

@@ -24,8 +24,7 @@ class Settings(ModelConfig):
     lora_rank: Shape[Count] = 8  # lora: the inner width of B A
     lora_alpha: Shape[Amount] = 16.0  # lora: B A is scaled by this over lora_rank
     chat_tokens: Shape[list[int]] = field(default_factory=list)  # lora: ids whose rows train; the template's by default
-    # Without an optimizer's state, activations are most of the memory.
-    activation_checkpointing: Free[bool] = True  # recompute each block in the backward pass; with lora, the default
+    activation_checkpointing: Free[bool] = True  # on with lora, whose memory is mostly activations
 
     def __post_init__(self) -> None:
         super().__post_init__()

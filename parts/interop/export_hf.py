@@ -101,7 +101,7 @@ def _build_encoder(tokenizer: Tokenizer) -> "tokenizers.Tokenizer":
     else:
         raise UserError(
             f"hf cannot represent this {tokenizer.kind} tokenizer: it loses text, or has none for its ids. "
-            "docs/export.md lists those that it takes."
+            "docs/using.md lists those that it takes."
         )
     start = [encoder.id_to_token(tokenizer.boundary_id)] if tokenizer.begins_with_boundary else []
     encoder.post_processor = tokenizers.processors.TemplateProcessing(

@@ -50,7 +50,7 @@ def end_ids(tokenizer: Tokenizer) -> list[int]:
 def refuse(target: str, features: Mapping[str, object], way_out: str = "Use --format=hf --with_code=True") -> None:
     """Fail, naming those of the `features` that are present."""
     if present := [feature for feature, is_present in features.items() if is_present]:
-        raise UserError(f"{target} cannot represent: {'; '.join(present)}. {way_out}, or see docs/export.md.")
+        raise UserError(f"{target} cannot represent: {'; '.join(present)}. {way_out}, or see docs/using.md.")
 
 
 def is_llama_bpe(tokenizer: Tokenizer) -> TypeGuard[SentencePiece]:

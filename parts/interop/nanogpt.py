@@ -190,7 +190,7 @@ def translate(given: Values, their_keys: list[str]) -> Values:
             f"there is no data/{dataset}: give the path of nanoGPT's folder as --dataset, or run prepare.py"
         )
     if obstacles:
-        raise UserError(f"these are nanoGPT's settings. {_sentences(obstacles, equivalents)} See docs/nanogpt.md.")
+        raise UserError(f"these are nanoGPT's settings. {_sentences(obstacles, equivalents)} See docs/training.md.")
     note(f"nanoGPT's settings: {'; '.join(equivalents)}")
     return ours
 

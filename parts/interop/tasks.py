@@ -63,7 +63,7 @@ def score_tasks(
 def _task_manager(tasks: list[str], task_dir: str) -> TaskManager:
     folder = Path(task_dir).expanduser() if task_dir else None
     if folder and not any(folder.rglob("*.yaml")):
-        raise UserError(f"--task_dir={task_dir} is not a folder with .yaml task files. docs/tasks.md shows one.")
+        raise UserError(f"--task_dir={task_dir} is not a folder with .yaml task files. docs/using.md shows one.")
     if folder:  # reading lm-eval's own thousands of task files takes seconds, so first try without them
         local = TaskManager(include_path=folder, include_defaults=False)
         if set(tasks) <= set(local.all_subtasks):

@@ -31,6 +31,7 @@ _USED_BY |= {"header_line": _TABLES, "quotes": _TABLES, "encoding": {"text", *_T
 
 @dataclass
 class Reading:
+    # Reading the input
     text_field: str | list = ""  # of records: a name, a dotted path, or several to join; found if not given
     prompt_field: str | list = ""  # likewise, to read records as conversations
     reply_field: str | list = ""  # goes with prompt_field

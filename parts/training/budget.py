@@ -1,6 +1,6 @@
 """The rule behind a budget and a fine-tune: from the time, the speed and the data's size to a model and its recipe.
 
-"Measured" is on two CPU cores, with models of up to a million parameters; docs/budget.md says on what. Larger runs
+"Measured" is on two CPU cores, with models of up to a million parameters; docs/training.md says on what. Larger runs
 follow the published laws that are named here, and have not been tried.
 """
 
@@ -151,7 +151,7 @@ def _tokens_needed(values: Values, s: Situation) -> float:
         each = float(np.interp(weights, (3.6e5, 5.8e5, 8.5e5, 4e6), (0.8, 1.3, 9, 20)))
     needed = weights * min(20, each * (2 if s.has_variant("speedrun") else 1))
     if "budget_flops" in s.fixed:  # by the clock a wide model gains from using the CPU better; by FLOPs it does not
-        needed = max(needed, 2 * weights)  # measured: docs/comparing.md has the curves
+        needed = max(needed, 2 * weights)  # measured: docs/benchmarks.md has the curves
     if needed <= available:
         return needed
     # A model that the text cannot feed would only memorise it sooner. But even on 200 KB, 160 beat 96 (measured).

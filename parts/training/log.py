@@ -15,7 +15,7 @@ from tqdm import tqdm
 from model import Transformer
 from parts import devices
 from parts.data.batches import Data
-from parts.errors import UserError, note, printable
+from parts.errors import UserError, command, note, printable
 from parts.generation import Generator
 from parts.training.run import Run
 from parts.training.scoring import evaluating
@@ -147,7 +147,7 @@ class Log(AbstractContextManager):
         if not finished:
             one_off = [key for key in ("overwrite", "stop_after") if getattr(cfg, key)]
             way_on = "run the same command" + "".join(f", without --{key}" for key in one_off)
-            by_name = shlex.join(["python", "train.py", f"--out_dir={self.run.path}", "--resume"])
+            by_name = command("train", f"--out_dir={self.run.path}", "--resume")
             self._say(f"to continue, {f'run {by_name}' if cfg.resume_from else way_on}")
         if progress.skipped:
             self._say(f"{progress.skipped} steps were skipped as not finite")
@@ -158,6 +158,9 @@ class Log(AbstractContextManager):
             self._say(f"nothing beat the base, so best.pt is the base itself. {way_out}")
         elif self.ruin:
             self._say(self.ruin)
+        elif finished:
+            chat = ["--chat"] if self.data.holds_conversations else []
+            self._say(f"to try it: {command('sample', f'--ckpt={self.run.path}', *chat)}")
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self.bar is not None:
