@@ -216,7 +216,7 @@ def _print_help(schemas: list[type]) -> None:
             if name and not any(seen.get(name) for seen in groups.values()):  # a variant may give one another default
                 (first if name in first else groups.setdefault(title, {}))[name] = comment
 
-    print(about, "\n\nArguments: [config.py ...] [--key=value ...]. A later one overrides an earlier one.")
+    print(f"{about}\n\nArguments: [config.py ...] [--key=value ...]. A later one overrides an earlier one.")
     width = shutil.get_terminal_size((120, 0)).columns
     for title, comments in groups.items():
         print(f"\n{title}:")

@@ -1,4 +1,4 @@
-# GPT-2's 124M model on OpenWebText, with nanoGPT's default settings; see docs/training.md. It has not been trained here.
+# GPT-2's 124M model on OpenWebText, with nanoGPT's default settings. It has not been trained here.
 # nanoGPT's own data/openwebtext folder opens as it is. Otherwise, first:
 #   python prepare.py --input=hf:Skylion007/openwebtext --tokenizer=openai-community/gpt2 \
 #       --val_fraction=0.0005 --out_dir=data/openwebtext

@@ -128,7 +128,8 @@ class ScoreInChunks:
         config, tokens = self.model.config, hidden.size(0) * hidden.size(1)
         if self.sampled_softmax and self.model.training:  # more tokens would have too many targets for its candidates
             return math.ceil(tokens / math.ceil(tokens / (2.5 * self.sampled_softmax)))
-        rows = max(256, (2**23 if hidden.is_cpu else 2**27) // config.vocab_size)
+        on_a_cpu = 2**23 if torch.is_grad_enabled() else 2**21  # or each evaluation would leave the heap larger
+        rows = max(256, (on_a_cpu if hidden.is_cpu else 2**27) // config.vocab_size)
         head_is_slow = hidden.is_cpu and config.vocab_size > 8 * config.n_layer * config.n_embd
         if tokens <= (rows // 8 if head_is_slow else rows):
             return 0
