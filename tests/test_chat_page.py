@@ -1,4 +1,4 @@
-"""The five steps of docs/chat.md, as they are written there, at a tiny size."""
+"""The steps of docs/chat.md, as they are written there, at a tiny size."""
 
 import itertools
 import json
