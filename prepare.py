@@ -135,7 +135,7 @@ def _recipes(cfg: Settings, readers: list[Reader], tokenizer: Tokenizer | None) 
         settings["tokenizer"] = tokenizer.fingerprint
     if cfg.read:
         settings["read"] = _code_of(cfg.read)
-    usual = {"vocab_size": 4096, "val_fraction": DEFAULT_FRACTION}
+    usual = {"vocab_size": 4096, "val_fraction": DEFAULT_FRACTION}  # what released datasets recorded for no flag
     filled = settings | {key: value for key, value in usual.items() if settings[key] is None}
     return [hashlib.sha256(json.dumps([each, inputs]).encode()).hexdigest()[:32] for each in (settings, filled)]
 

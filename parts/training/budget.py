@@ -83,8 +83,7 @@ def _shape(width: int, s: Situation) -> Values:
     shape = {"n_embd": width, "n_head": heads, "n_layer": max(2, round(width**0.75 / 13))}
     shape |= {"mlp_hidden": 32 * max(1, round(width * (2 if 64 < width <= 128 else 8 / 3) / 32)), "block_size": 128}
     # Context doubles for ten times the tokens: 128 at 2 million (measured), and GPT-2's 1,024 at 2 billion.
-    tokens = min(_tokens(shape | s.fixed, s), most_epochs(s) * s.fresh_tokens)
-    context = 128 * 2 ** min(4, max(0, round(math.log10(tokens / 2e6))))
+    context = 128 * 2 ** min(4, max(0, round(math.log10(_tokens_used(shape | s.fixed, s) / 2e6))))
     if s.has_variant("speedrun"):  # its recall makes use of twice as much (measured)
         context = min(2048, 2 * context)
     context = max(context, s.least_context or (512 if s.fine_tunes else 0))
@@ -132,6 +131,11 @@ def _tokens(values: Values, s: Situation) -> float:
     return max(1, s.seconds * s.speed / weights) if s.seconds < math.inf else min(20 * weights, 3 * s.fresh_tokens)
 
 
+def _tokens_used(values: Values, s: Situation) -> float:
+    """Those, unless the text runs out first."""
+    return min(_tokens(values, s), most_epochs(s) * s.fresh_tokens)
+
+
 def _tokens_of_given_epochs(values: Values, s: Situation) -> float:
     return s.fixed["epochs"] * s.all_tokens * values["block_size"] / (s.fixed.get("stride") or values["block_size"])
 
@@ -163,7 +167,7 @@ def _fits(values: Values, s: Situation) -> bool:
     table_rows = s.vocab_size
     if s.has_variant("speedrun"):
         table_rows += (values["n_layer"] + 1) * s.vocab_size + s.fixed.get("ngram_rows", 2**15)
-    weights = matrix_weights(values | {"sampled_softmax": 0}, s) + values["n_embd"] * table_rows
+    weights = _capacity(values, s.vocab_size) + values["n_embd"] * table_rows
     state = 16 * weights / (s.processes if s.fixed.get("fsdp") else 1)
     return state <= s.memory / 2 and values.get("batch_size", 1) * values["block_size"] <= _largest_pass(values, s)
 
@@ -181,7 +185,7 @@ def most_epochs(s: Situation) -> float:
 
 
 def _steps(values: Values, s: Situation) -> Values:
-    tokens, context = min(_tokens(values, s), most_epochs(s) * s.fresh_tokens), values["block_size"]
+    tokens, context = _tokens_used(values, s), values["block_size"]
     if s.fixed.get("epochs"):
         tokens = _tokens_of_given_epochs(values, s)
     # Measured in runs of a million tokens. It grows to half a million a step in one of 80 billion.
@@ -229,7 +233,7 @@ def _rates(values: Values, s: Situation) -> Values:
     rates = {"optimizer": optimizer, "decay_fraction": 0.3 if values["schedule"] == "averaged" else 0.6, "min_lr": 0.0}
     # llama2.c's format knows only one rope_theta. For a plain model, a smaller one gained nothing.
     rates["rope_theta"] = 4.0 * values["block_size"] if s.has_variant("speedrun") else 10000.0
-    rates |= {"init_std": _short(0.04 * (96 / width) ** 0.5)}
+    rates["init_std"] = _short(0.04 * (96 / width) ** 0.5)
     if s.fine_tunes:  # 2e-4 at SmolLM2's width, as in config/finetune.py, and five times that for LoRA
         rates["learning_rate"] = _short(2e-4 * 576 / width * (5 if s.has_variant("lora") else 1))
     elif optimizer == "adamw":  # llama2.c's 3e-3 at width 128, falling with the width as in Yang et al. (2022)

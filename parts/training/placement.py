@@ -47,8 +47,9 @@ def place_model(
     if not world.on_main(build):
         run.forget_best("the model has changed")
         run.progress.flops_per_token = 0
-    is_sampled = 0 < cfg.sampled_softmax < cfg.vocab_size
-    if is_sampled and not (is_sampled := world.on_main(lambda: can_be_sampled(built[0]))):
+    wants_sampling = 0 < cfg.sampled_softmax < cfg.vocab_size
+    is_sampled = wants_sampling and world.on_main(lambda: can_be_sampled(built[0]))
+    if wants_sampling and not is_sampled:
         note("this model's logits or loss need the whole vocabulary, so its softmax is not sampled")
     net: nn.Module
     if cfg.fsdp and world.is_group:
