@@ -222,7 +222,8 @@ def _regularisation(values: Values, s: Situation) -> Values:
     can_memorise = epochs >= 2 and _capacity(values) > 3 * s.fresh_tokens
     schedule, most = ("averaged", min(0.5, 0.3 * values["n_embd"] / 96)) if can_memorise else ("wsd", 0.6)
     least = 0.1 if values["n_embd"] >= _WIDE else 0.01  # which keeps Muon's weights from growing (Liu et al., 2025)
-    decay = _short(min(most, max(least, 0.02 * epochs**2)))
+    most = min(most, 80 * tokens_per_step(values) / s.fresh_tokens)  # or an epoch's start is forgotten by its end
+    decay = _short(max(least, min(most, 0.02 * epochs**2)))
     # On top of these, dropout and a tied head made the model worse on every text, from 200 KB to 1 MB.
     return {"dropout": 0.0, "tie_embeddings": False, "shift_windows": True, "weight_decay": decay, "schedule": schedule}
 
