@@ -198,7 +198,8 @@ def main() -> None:
     for task, metrics in tasks.items():
         print(printable(task) + ": " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
     if "progress" in saved:
-        note(f"to export it: {command('export', f'--ckpt={cfg.ckpt}', '--format=hf', '--out=exported')}")
+        with_code = ["--with_code=True"] if saved["settings"]["variants"] else []  # which suits any of them
+        note(f"to export it: {command('export', f'--ckpt={cfg.ckpt}', '--format=hf', *with_code, '--out=exported')}")
 
 
 if __name__ == "__main__":

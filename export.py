@@ -5,6 +5,7 @@ python export.py --ckpt=out/mine --format=hf|gguf|llama2c --out=PATH
 
 import os
 import re
+import shlex
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from configurator import configure
 from model import Transformer
 from parts.assembly import import_variants, variant_names
 from parts.checkpoint import model_of, open_checkpoint
-from parts.errors import UserError, import_extra, note, run_script
+from parts.errors import UserError, command, import_extra, note, run_script
 from parts.interop import export_code, export_gguf, export_hf, export_llama2c
 from parts.interop.architecture import Architecture
 from parts.interop.card import model_card
@@ -146,6 +147,17 @@ def _move_in(staging: Path, out: Path, overwrite: bool) -> None:
         print(target)
 
 
+def _next_step(cfg: Settings, out: Path) -> str:
+    out = out.relative_to(Path.cwd()) if out.is_relative_to(Path.cwd()) else out
+    if cfg.with_code:
+        return f"transformers.AutoModelForCausalLM.from_pretrained({str(out)!r}, trust_remote_code=True)"
+    if cfg.format == "gguf":
+        return shlex.join(["llama-completion", "-m", str(out), "-p", "Once"])
+    if cfg.format == "llama2c":
+        return shlex.join(["./run", str(out), "-z", str(out.with_suffix(".tokenizer.bin"))])
+    return command("sample", f"--ckpt={out}")
+
+
 def main() -> None:
     cfg = configure(Settings)
     out = Path(cfg.out).expanduser().resolve()
@@ -166,6 +178,7 @@ def main() -> None:
             (path / "README.md").write_text(model_card(out.name, saved, model, tokenizer, cfg.with_code), "utf-8")
         _move_in(Path(staging), out, cfg.overwrite)
     note(f"read back, these files give the model's logits to within {difference:.2g}")
+    note(f"to try it: {_next_step(cfg, out)}")
 
 
 if __name__ == "__main__":

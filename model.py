@@ -444,5 +444,6 @@ def _recomputed(block: nn.Module, x: Tensor, ctx: Context) -> Tensor:
 
     x, reports = checkpoint(run, x, use_reentrant=False)
     for (name, weight), values in reports.items():
-        ctx.terms.setdefault(name, (weight, []))[1].extend(values)
+        for value in values:
+            ctx.report(name, value, weight)
     return x

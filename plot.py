@@ -13,7 +13,7 @@ import numpy as np
 
 from configurator import configure
 from parts.comparing import Curve, Group, LoggedRun, group_by_seed, group_name, read_runs, table, tokenizers_differ
-from parts.errors import UserError, import_extra, note, run_script, suggest
+from parts.errors import UserError, command, import_extra, note, run_script, suggest
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -159,6 +159,8 @@ def main() -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(out, format=file_format)
     print(cfg.out)
+    best = min(runs, key=lambda run: run.best.get("val_bits_per_byte", np.inf))
+    note(f"to try the best: {command('sample', f'--ckpt={best.folder}')}")
 
 
 if __name__ == "__main__":

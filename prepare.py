@@ -306,8 +306,8 @@ def _summarise(meta: Meta, out_dir: Path, skipped: Counter[str]) -> None:
     for name, counts in rows.items():
         documents, tokens = counts["documents"], counts["tokens"]
         print(
-            f"{name}: {documents:,} {unit}s, {tokens:,} tokens, {counts['bytes'] / max(1, tokens):.2f} bytes a "
-            f"token, mean {unit} length {tokens / max(1, documents):,.0f} tokens"
+            f"{name}: {documents:,} {unit}s, {tokens:,} tokens ({tokens / max(1, documents):,.0f} in each), "
+            f"{counts['bytes'] / max(1, tokens):.2f} bytes a token"
         )
     print(f"vocabulary: {meta['vocab_size']:,} ids, {meta['vocab_used'] / meta['vocab_size']:.1%} of them used")
     for name, version in meta["versions"].items():

@@ -73,7 +73,7 @@ class Settings(ModelConfig):  # the model's own settings, and what Shape and Fre
     eval_iters: Free[Count] = 20  # batches of each split in an evaluation; 0 is the whole validation split
     patience: Free[Count] = 0  # stop after this many evaluations without a new best; 0 never does
     check_causal: Free[bool] = True  # stop if the model sees later tokens, or decodes differently with a cache
-    log_interval: Free[Count] = 10  # steps between lines of the log
+    log_interval: Free[Count] = AUTO  # steps between logged lines; by default 10, of which two a minute are printed
     sample_tokens: Free[Count] = 0  # print a sample of this length at each evaluation
     tensorboard_log: Free[bool] = False  # also log to out_dir/tensorboard
     wandb_log: Free[bool] = False  # also log to Weights & Biases
@@ -110,6 +110,7 @@ class Settings(ModelConfig):  # the model's own settings, and what Shape and Fre
         self.warmup_iters = min(100, self.max_iters // 10) if self.warmup_iters is AUTO else self.warmup_iters
         self.lr_decay_iters = self.max_iters if self.lr_decay_iters is AUTO else self.lr_decay_iters
         self.muon_lr = self.learning_rate * 10 if self.muon_lr is AUTO else self.muon_lr
+        self.log_interval = 10 if self.log_interval is AUTO else self.log_interval
         for name in ("batch_size", "gradient_accumulation_steps", "learning_rate", "max_skipped", "timeout_minutes"):
             if getattr(self, name) <= 0:
                 raise ValueError(f"{name} must be above 0")
@@ -170,7 +171,7 @@ def train(cfg: Settings, data: Data, run: Run, pace: Pace) -> None:
     progress.flops_per_token = progress.flops_per_token or checks.count_flops(model, forward, data)
     net = warm_up(model, net, forward, data, dtype, progress.flops_per_token)
 
-    def evaluate_log_and_save() -> None:
+    def evaluate_log_and_save(log: Log) -> None:
         """Each if it is due. Weights that are broken, or that cheat, never replace a checkpoint."""
         if cfg.dry_run:
             return
@@ -208,7 +209,7 @@ def train(cfg: Settings, data: Data, run: Run, pace: Pace) -> None:
             raise log.divergence()
 
     with run.begin(cfg, data.tokenizer.fingerprint), Log(cfg, run, data, model) as log:
-        evaluate_log_and_save()  # where we start: a fine-tune's base, or a step whose evaluation was cut short
+        evaluate_log_and_save(log)  # where we start: a fine-tune's base, or a step whose evaluation was cut short
         pace.start(max(world.gather(run.clock())))
         while not run.is_over(cfg) and not (cfg.dry_run and pace.has_timed_enough):
             began, lr = run.clock(), learning_rate_at(progress.step, cfg)
@@ -250,7 +251,7 @@ def train(cfg: Settings, data: Data, run: Run, pace: Pace) -> None:
             pace.lap(measured.pop("clock"))
             vars(cfg).update(pace.corrections(cfg, progress.step))  # a budget's length, once, by the speed so far
             log.step(measured | {"lr": lr}, run.clock() - began)
-            evaluate_log_and_save()
+            evaluate_log_and_save(log)
         log.conclude(run.close(cfg))
 
 

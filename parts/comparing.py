@@ -34,6 +34,7 @@ class Curve:
 @dataclass
 class LoggedRun:
     name: str
+    folder: Path
     settings: dict[str, object]
     versions: dict[str, str]  # a short hash of the tokenizer and of each source file, where the run recorded them
     curves: dict[str, Curve]  # of the metrics that were asked for and logged
@@ -79,7 +80,7 @@ def _read_run(name: str, folder: Path, x_key: str, y_keys: Collection[str]) -> L
     versions = _code_versions(folder)
     if fingerprint := re.search(r"(?m)^# tokenizer: (\w{1,8})", config):
         versions["tokenizer"] = fingerprint[1]
-    return LoggedRun(name, _settings_in(config), versions, curves, last, best)
+    return LoggedRun(name, folder, _settings_in(config), versions, curves, last, best)
 
 
 def _records(file: Path) -> Iterator[dict[str, float]]:

@@ -175,14 +175,14 @@ class TestTorchrunCompiled:
             printed = train_under_torchrun(
                 dataset, tmp_path, compile=True, dtype=name_of(fast_dtype()), stop_after=stop
             )
-        assert "compile: on" in printed and "from step 6" in printed
+        assert "compiling the model" in printed and "from step 6" in printed
         assert_close_losses(tmp_path, reference(batch_size=2 * PROCESSES), 0.02)
 
 
 class TestCompiling:
     def test_training(self, dataset, reference, tmp_path):
         dtype = name_of(fast_dtype())
-        assert "compile: on" in train(dataset, tmp_path, device=DEVICE, dtype=dtype, compile=True).err
+        assert "compiling the model" in train(dataset, tmp_path, device=DEVICE, dtype=dtype, compile=True).err
         assert_close_losses(tmp_path, reference(), 0.02)
 
     def test_a_window(self):

@@ -31,6 +31,7 @@ from configurator import build
 from parts.assembly import with_variant_settings
 from parts.training import budget as rule
 from parts.training.memory import activation_bytes, count_parameters, state_bytes
+from parts.training.pace import Pace, Timing
 from train import Settings
 
 BRIEF = {"budget_minutes": 0.8, "device": "cpu", "dtype": "float32"}  # on so little text it takes seconds
@@ -217,6 +218,15 @@ def test_a_larger_budget_goes_on_with_the_same_model_and_ends_better(dataset, tm
     far_more = run("train.py", budget_flops=4e13, resume=True, out_dir=tmp_path / "whole", stop_after=after["step"] + 1)
     assert "a fresh run" in far_more.err
     assert saved(tmp_path / "whole", "best.pt")["progress"]["best_loss"] == after["progress"]["best_loss"]
+
+
+def test_added_steps_are_corrected_too_although_the_rate_is_already_falling():
+    cfg = build(Settings, {"max_iters": 400, "eval_interval": 0, "schedule": "wsd", "decay_fraction": 0.6})
+    pace = Pace(Timing(step=0.6), deadline=60, first_step=300)
+    for step in range(301, 400):
+        pace.lap(0.4 * (step - 300))  # faster than in the trial
+        vars(cfg).update(pace.corrections(cfg, step))
+    assert 0.4 * (cfg.max_iters - 300) == pytest.approx(60, abs=2) and cfg.lr_decay_iters == cfg.max_iters
 
 
 def test_more_minutes_add_no_steps_once_the_text_is_used_up(little, tmp_path):

@@ -40,7 +40,7 @@ def kill_until_done(dataset, folder, kills, **settings):
     rng, out_dir = random.Random(kills), folder / "killed"
     for _ in range(kills):
         process = start_training(dataset, out_dir, **settings)
-        sign = rng.choice(["compile: ", "step ", "evaluated", ".tmp"])
+        sign = rng.choice(["the data begins", "step ", "evaluated", ".tmp"])
         wait_until(lambda: sign in f"{process.err} {process.out} {list(out_dir.glob('*'))}")  # noqa: B023
         time.sleep(rng.choice([0, rng.random() * 0.03]))
         assert process.send(signal.SIGKILL).wait().code == -signal.SIGKILL

@@ -73,7 +73,7 @@ def test_formats_and_workers_give_identical_shards(dataset, tmp_path):
         workers=2,
     ).out
     assert shards_of(tmp_path / "d") == shards_of(dataset)
-    assert all(words in summary for words in ("bytes a token", "mean document length", "used", "without text: 1"))
+    assert all(words in summary for words in ("bytes a token", "in each", "used", "without text: 1"))
 
 
 def test_validation_shares_nothing_with_training_or_the_tokenizer(tmp_path):

@@ -82,7 +82,7 @@ def test_evaluating_and_sampling_leave_the_weights_alone(dataset, tmp_path):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_stays_near_full(dataset, reference, tmp_path, dtype):
-    assert f"dtype: {dtype}" in train(dataset, tmp_path, dtype=dtype).err
+    assert f"on cpu in {dtype}" in train(dataset, tmp_path, dtype=dtype).err
     assert column(tmp_path, "loss") == pytest.approx(column(reference, "loss"), rel=0.01)
     assert column(tmp_path, "loss") != column(reference, "loss")
 
@@ -169,9 +169,16 @@ def test_a_terminal_gets_a_bar_and_lines_that_fit_and_a_log_gets_whole_lines(dat
     os.set_blocking(reader, False)
     with open(reader, "rb", buffering=0) as screen:
         text = b"".join(iter(screen.read, None)).decode()
-    lines = re.split("[\r\n]", text.partition("compile: off")[2])
+    lines = re.split("[\r\n]", text.partition("the data begins")[2].partition("to try it")[0])
     assert max(map(len, lines)) < 80 and any(re.search(r"12/12 .*loss \S+ \S+ tokens/s *$", line) for line in lines)
-    assert f"val_bits_per_byte {column(tmp_path / 'bar', 'val_bits_per_byte')[-1]:.4f}" in text
+    assert f"{column(tmp_path / 'bar', 'val_bits_per_byte')[-1]:.3f} bits a byte" in text
+    assert text.splitlines()[-1] == "to try it: python sample.py --ckpt=bar"
+
+
+def test_by_default_a_log_gets_the_evaluations_and_metrics_get_every_tenth_step(dataset, tmp_path):
+    process = train(dataset, tmp_path, log_interval="auto", max_iters=200, eval_interval=100)
+    assert len(column(tmp_path, "loss")) == 20 and process.out.count("evaluated") == 2
+    assert process.out.count("tokens/s") <= column(tmp_path, "seconds")[-1] / 30
 
 
 def test_escape_sequences_in_data_and_samples_are_spelt_out(tmp_path):

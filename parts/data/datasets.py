@@ -8,7 +8,7 @@ from pathlib import Path
 from parts.data.conversations import open_conversations
 from parts.data.foreign import open_token_folder
 from parts.data.shards import Shard, Source, Tokens, token_type
-from parts.errors import UserError
+from parts.errors import UserError, command
 from parts.tokenizers.base import Tokenizer
 from parts.tokenizers.loading import FILE_NAMES, load_tokenizer, tokenizers_match
 
@@ -55,11 +55,11 @@ def open_dataset(name: str, tokenizer: Tokenizer | None = None) -> tuple[Tokeniz
 
 def _prepare_command(name: str) -> str:
     if (Path(__file__).parents[2] / "config" / "data" / f"{name}.py").is_file():
-        return f"python prepare.py config/data/{name}.py"
+        return command("prepare", f"config/data/{name}.py")
     if name == "stdlib":
-        return "python prepare.py"
+        return command("prepare")
     out_dir = f"data/{name}" if Path(name).name == name else name
-    return f"python prepare.py --input=YOUR_TEXT --out_dir={shlex.quote(out_dir)}"
+    return command("prepare", "--input=YOUR_TEXT", f"--out_dir={out_dir}")
 
 
 def find_dataset(name: str) -> Path | None:

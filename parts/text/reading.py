@@ -122,7 +122,8 @@ class Reader:
             layout = {"file": str(file.path), "format": file.format, "field": field}
             self.layouts.append(layout | {"conversations": is_conversation, "start": start[:200]})
             what = ("conversations" if is_conversation else "documents") + (field and f" from {field}")
-            note(f"reading {file.path} as {file.format}: {what}. It begins {excerpt(start, 200)}")
+            note(f"reading {file.path} as {file.format}: {what}")
+            note(f"it begins {excerpt(start, 200 if is_conversation else 60)}")  # far enough to show a reply
 
     def _from_text(self, file: InputFile) -> Iterator[_Document]:
         if self.domain_field:

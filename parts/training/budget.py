@@ -15,12 +15,12 @@ KINDS = ("budget_minutes", "budget_flops")
 FLOPS_A_SECOND = 1e11  # a budget in FLOPs is the time that they would take on an imagined machine of this speed
 _SHAPE = ("n_layer", "n_head", "n_embd", "mlp_hidden", "block_size", "tie_embeddings", "sampled_softmax", "qk_norm")
 TIMED = (*_SHAPE, "batch_size", "gradient_accumulation_steps", "dropout", "compile")  # a step's time depends on these
-EXTRAS = ("sampled_softmax", "qk_norm", "shift_windows")  # where all else is given, these stay off
+EXTRAS = ("sampled_softmax", "qk_norm", "shift_windows")  # off if all else is given, as in a run's config.py
 CHOICES = (
     *TIMED,
     *("rope_theta", "init_std", "shift_windows", "max_iters", "schedule", "warmup_iters", "decay_fraction", "min_lr"),
     *("optimizer", "learning_rate", "beta1", "beta2", "weight_decay", "muon_lr", "muon_momentum", "muon_split"),
-    *("eval_interval", "eval_iters", "log_interval"),
+    *("eval_interval", "eval_iters"),
 )
 _CANDIDATES = 1024  # of a sampled softmax; 768 and 1,536 did no better (measured)
 _WIDE = 256  # from this width on, the rates are not measured, and a model gets what others use to keep it stable
@@ -267,7 +267,7 @@ def _watching(values: Values, s: Situation) -> Values:
         enough = math.ceil(2**14 / (values["batch_size"] * values["block_size"]))
         watching["eval_iters"] = max(enough, watching["eval_iters"]) if s.val_tokens > 2**14 else 0
     may_compile = s.seconds > (900 if s.on_cpu else 240)  # it takes a minute or more. The GPU's figure is a guess
-    return watching | {"log_interval": max(1, steps // 40), "compile": "auto" if may_compile else False}
+    return watching | {"compile": "auto" if may_compile else False}
 
 
 def lengthen(stored: Values, steps: int, s: Situation) -> Values:
@@ -277,7 +277,7 @@ def lengthen(stored: Values, steps: int, s: Situation) -> Values:
     changes |= {key: _short(stored[key] * slower) for key in ("learning_rate", "muon_lr")}
     changes["weight_decay"] = max(stored["weight_decay"], _regularisation(longer, s)["weight_decay"])
     watching = _watching(longer | {"max_iters": max(1, steps - stored["max_iters"])}, s)
-    return changes | {key: watching[key] for key in ("eval_interval", "log_interval")}
+    return changes | {"eval_interval": watching["eval_interval"]}
 
 
 def is_near_enough(chosen: Values, s: Situation, guessed_speed: float) -> bool:
@@ -293,16 +293,9 @@ def _is_like(now: Values, chosen: Values, s: Situation) -> bool:
 
 def explain(chosen: Values, s: Situation) -> list[str]:
     values = s.fixed | chosen
-    tokens, epochs = values["max_iters"] * tokens_per_step(values), epochs_of(values, s)
-    reason = "as given" if s.fine_tunes or "n_embd" in s.fixed else "the largest that the budget and the text can feed"
-    speed = f"at {s.speed / matrix_weights(values, s):,.0f} tokens/s, " if "budget_minutes" in values else ""
-    recipe = [key for key in ("optimizer", "schedule", "learning_rate", "muon_lr", "weight_decay") if key in values]
-    return [
-        f"{values['n_layer']} layers of width {values['n_embd']}, {reason}, with a context of {values['block_size']}",
-        f"{speed}{values['max_iters']:,} steps of {tokens_per_step(values):,} tokens: "
-        f"{tokens / matrix_weights(values, s):.2g} a weight" + (f", and {epochs:.2g} epochs" if epochs else ""),
-        " ".join(f"{key}={values[key]}" for key in recipe) + "; the run's config.py has the rest",
-    ]
+    reason = "as given" if s.fine_tunes or "n_embd" in s.fixed else "the largest that it and the text can feed"
+    recipe = f"{values['optimizer']} at a rate of {values['learning_rate']}, a context of {values['block_size']}"
+    return [f"{values['n_layer']} layers of width {values['n_embd']}, {reason}", f"{recipe}; config.py has the rest"]
 
 
 def _short(number: float) -> float:

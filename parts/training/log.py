@@ -37,17 +37,20 @@ _STEP_FORMATS = {
     "peak_memory_gb": "{:.2f} GB",
 }
 _WAIT_WORTH_A_WORD = 10  # seconds
+_SECONDS_BETWEEN_LINES = 30  # without a terminal, unless log_interval is given
 _ONLY_IN_THE_FILE = ("step", "skipped", "scored_tokens", "flops", "parameters")
+_EVALUATED = [f"{split}_{name}" for split in ("val", "train") for name in ("loss", "accuracy", "bits_per_byte")]
 
 
 def describe_run(cfg: "Settings", model: Transformer, data: Data, dtype: torch.dtype) -> None:
     world, parameters = data.world, sum(weight.numel() for weight in model.parameters())
-    note(f"device: {world.device}, dtype: {str(dtype).removeprefix('torch.')}, processes: {world.size}")
-    note(f"{parameters:,} parameters, {cfg.max_iters:,} steps of {data.tokens_per_step:,} tokens")
+    place = f"{world.size} x {world.device.type}" if world.is_group else world.device
+    length = f"{cfg.max_iters:,} steps of {data.tokens_per_step:,} tokens"
+    note(f"{parameters:,} parameters, {length}, on {place} in {str(dtype).removeprefix('torch.')}")
     note("\n".join(data.describe()))
     largest = data.sources[data.windows.index(max(data.windows))]
     begins = largest.begins or data.tokenizer.decode(data.example(1).tokens[0, :60].tolist())
-    note(f"the data begins: {begins[:60]!r}")
+    note(f"the data begins: {begins[:55]!r}")
     if cfg.warmup_iters > cfg.max_iters:
         note(f"warmup_iters ({cfg.warmup_iters}) is above max_iters, so the rate never reaches its peak")
     if data.rows_per_step < world.size:
@@ -81,6 +84,7 @@ class Log(AbstractContextManager):
             self.bar = tqdm(total=cfg.max_iters, initial=self.progress.step, bar_format=_BAR_FORMAT, dynamic_ncols=True)
         self.began = run.clock() - self.progress.seconds
         self.timed_steps, self.timed_seconds, self.all_seconds = 0, 0.0, 0.0
+        self.last_line = run.clock()
         self.evaluations: list[dict[str, float]] = []
         self.ruin = ""
         self.said: set[str] = set()
@@ -101,6 +105,7 @@ class Log(AbstractContextManager):
             record["stage"] = self.data.mixture.stage(progress.step - 1, self.cfg.max_iters)
         if self.bar is not None:
             self.bar.total = self.cfg.max_iters  # which a budget corrects
+            self.bar.set_postfix_str(f"loss {record['loss']:.4f}, {speed:,.0f} tokens/s", refresh=False)
             self.bar.update()
         if progress.skipped_in_a_row:
             self._say(f"step {progress.step} skipped: its loss or gradients are not finite")
@@ -142,17 +147,18 @@ class Log(AbstractContextManager):
 
     def conclude(self, finished: bool) -> None:
         cfg, progress = self.cfg, self.progress
+        self._close_bar()
         how = "finished" if progress.step >= cfg.max_iters else "out of patience, so stopped early"
         self._say(f"{how if finished else 'stopped'} at step {progress.step}, saved in {self.run.path}")
+        if progress.skipped:
+            self._say(f"{progress.skipped} steps were skipped as not finite")
+        if progress.best_step >= 0:
+            self._say(f"best val_loss {progress.best_loss:.4f}, at step {progress.best_step}")
         if not finished:
             one_off = [key for key in ("overwrite", "stop_after") if getattr(cfg, key)]
             way_on = "run the same command" + "".join(f", without --{key}" for key in one_off)
             by_name = command("train", f"--out_dir={self.run.path}", "--resume")
             self._say(f"to continue, {f'run {by_name}' if cfg.resume_from else way_on}")
-        if progress.skipped:
-            self._say(f"{progress.skipped} steps were skipped as not finite")
-        if progress.best_step >= 0:
-            self._say(f"best val_loss {progress.best_loss:.4f}, at step {progress.best_step}")
         if finished and progress.best_step == 0 < progress.step:
             way_out = f"Try more text, or --overwrite with {self._lower_rate()}."
             self._say(f"nothing beat the base, so best.pt is the base itself. {way_out}")
@@ -163,30 +169,35 @@ class Log(AbstractContextManager):
             self._say(f"to try it: {command('sample', f'--ckpt={self.run.path}', *chat)}")
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if self.bar is not None:
-            self.bar.close()
+        self._close_bar()
         if self.trackers:
             self.trackers.close(failed=bool(error or self.ruin))
 
+    def _close_bar(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
     def _show(self, record: dict[str, float]) -> None:
-        scores = {key: f"{key} {value:.4f}" for key, value in record.items() if key.startswith(("val_", "train_"))}
-        figures = {key: form.format(record[key]) for key, form in _STEP_FORMATS.items() if key in record}
-        others = [key for key in record if key not in {*scores, *figures, *_ONLY_IN_THE_FILE} and "/" not in key]
-        figures |= {key: f"{key} {record[key]:.4g}" for key in others}
-        if "loss" in figures and self.bar is not None:
-            self.bar.set_postfix_str(f"{figures['loss']}, {figures['tokens_per_s']}", refresh=False)
-        if "loss" in figures and (scores or self.bar is None):
-            self._say(f"step {record['step']}/{self.cfg.max_iters}", *figures.values())
-        if scores:
-            self._say(f"step {record['step']} evaluated", *scores.values())
+        """An evaluation always, and a step where there is no bar. Metrics that an edit has added go with either."""
+        usual = {*_STEP_FORMATS, *_ONLY_IN_THE_FILE, *_EVALUATED}
+        added = [f"{key} {value:.4g}" for key, value in record.items() if key not in usual and "/" not in key]
+        pause = _SECONDS_BETWEEN_LINES if "log_interval" in self.cfg.followed else 0
+        if "loss" in record and self.bar is None and self.run.clock() >= self.last_line + pause:
+            figures = [form.format(record[key]) for key, form in _STEP_FORMATS.items() if key in record]
+            self._say(f"step {record['step']}/{self.cfg.max_iters}", *figures, *added)
+            self.last_line = self.run.clock()
+        if "val_loss" in record:
+            val = f"val_loss {record['val_loss']:.4f} ({record['val_bits_per_byte']:.3f} bits a byte)"
+            sources = [f"{key} {value:.4f}" for key, value in record.items() if key.startswith("val_loss/")]
+            self._say(
+                f"step {record['step']} evaluated", val, f"train_loss {record['train_loss']:.4f}", *sources, *added
+            )
+            self.last_line = self.run.clock()
 
     def _sample(self) -> None:
         if self.cfg.sample_tokens:
             generator = Generator(self.model, self.data.tokenizer, seed=self.progress.step)
-            with (
-                evaluating(self.model),
-                suppress(UserError),
-            ):  # weights too broken to sample from are reported as a divergence
+            with evaluating(self.model), suppress(UserError):  # broken weights are reported as a divergence
                 self._say("sample: " + "".join(texts[0] for texts in generator.stream(self.cfg.sample_tokens)))
 
     def _judge(self, record: dict[str, float]) -> None:

@@ -74,7 +74,7 @@ def clip_gradients(optimizer: Optimizer, limit: float) -> Tensor:
     """Returns their global norm before clipping."""
     weights = weights_of(optimizer)
     norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
-    if limit and not (norm.is_cpu and norm <= limit):  # a CPU can look without waiting, and save a pass
+    if limit:
         nn.utils.clip_grads_with_norm_(weights, limit, norm)
     return norm
 

@@ -97,7 +97,6 @@ def extend(
         return {}, Pace()
 
     timing = trials.time(stored, s)
-    trials.free_memory()
     trials.seconds += (cfg.max_iters - step) * timing.step  # an unfinished run keeps the time that it had left
     s = replace(s, seconds=added, speed=budget.speed_of(stored, timing.step, s))
     evaluating = budget.saves(s) * timing.of_evaluation(cfg.eval_iters)
@@ -127,12 +126,14 @@ class _Trials:
         return self.seconds - (max(self.run.world.gather(self.run.clock())) if self.cfg.budget_minutes else 0)
 
     def time(self, values: Values, s: budget.Situation) -> Timing:
+        self.free_memory()  # of one that ran out of it
         world, began, trial = self.run.world, self.run.clock(), self.run.for_trial()
         laps = Pace(trial_seconds=min(10, max(0.5, self.seconds / 100)) if self.cfg.budget_minutes else 0)
         tried = build(type(self.cfg), values | {"dry_run": True, "stop_after": 0})
         data = Data(self.tokenizer, self.sources, tried, world)
         with redirect_stderr(io.StringIO()), redirect_stdout(io.StringIO()):  # the real run says all this again
             self.train(tried, data, trial, laps)
+        self.free_memory()
         if self.cfg.budget_flops:
             return Timing(trial.progress.flops_per_token * data.tokens_per_step / budget.FLOPS_A_SECOND)
         building = max(world.gather(laps.began - began)) * (0.4 if tried.compile else 1)  # the compiler has a cache
@@ -158,7 +159,8 @@ class _Trials:
         is_fixed = "max_iters" not in chosen or "lr_decay_iters" in s.fixed or values.get("epochs")
         if is_fixed or self.cfg.curriculum or self.cfg.budget_flops or values["schedule"] not in ("wsd", "averaged"):
             return Pace()
-        return Pace(timing, self.seconds, budget.most_steps(values, s), moves_evaluations="eval_interval" in chosen)
+        most_steps, first_step = budget.most_steps(values, s), self.run.progress.step
+        return Pace(timing, self.seconds, first_step, most_steps, moves_evaluations="eval_interval" in chosen)
 
 
 def _situation(cfg: "Settings", fixed: Values, sources: list[Source], run: Run) -> budget.Situation:
@@ -202,10 +204,8 @@ def _fit(s: budget.Situation, trials: _Trials) -> tuple[Values, budget.Situation
             if not _LEAST_MEMORY < s.memory < math.inf:
                 raise
             s = replace(s, memory=s.memory / 2)
-        trials.free_memory()
     if (chosen | given)["compile"] and "budget_minutes" in given:
         s, timing = measured(chosen | given)
-        trials.free_memory()
 
     # What was timed stays. The rest follows the number of steps, which must leave room for evaluating and saving.
     timed = {key: chosen[key] for key in budget.TIMED if key in chosen}
@@ -227,11 +227,12 @@ class Pace:
     """Times the steps, by a clock on which all processes agree. For a budget, it corrects their number once.
 
     That is just before the rate falls or averaging begins. No earlier step depends on the number, so the run is the
-    one that its final settings describe.
+    one that its final settings describe. Steps that are added to a run are corrected after the same share of them.
     """
 
     timing: Timing | None = None  # of the budget's trials, while its length is still to be corrected
     deadline: float = math.inf  # on the command's clock
+    first_step: int = 0  # at which this command took the run up
     most_steps: float = math.inf
     moves_evaluations: bool = False
     trial_seconds: float = 5.0  # for which a dry run goes on
@@ -259,18 +260,18 @@ class Pace:
 
     def corrections(self, cfg: "Settings", step: int) -> Values:
         """The settings that change after `step`; nearly always none."""
-        held = 1 - cfg.decay_fraction
-        if not self.timing or step < _FEWEST_STEPS or step > held * cfg.max_iters:
+        held, done, planned = 1 - cfg.decay_fraction, step - self.first_step, cfg.max_iters - self.first_step
+        if not self.timing or done < _FEWEST_STEPS or done > held * planned:
             return {}
-        if step + 1 < held * cfg.max_iters and step % max(1, cfg.max_iters // 200):  # a look takes a moment
+        if done + 1 < held * planned and done % max(1, planned // 200):  # a look takes a moment
             return {}
         interval = cfg.eval_interval or cfg.max_iters
-        evaluations = math.ceil((cfg.max_iters - step) / interval)
+        evaluations = math.ceil((planned - done) / interval)
         left = self.deadline - self.now - _EXIT_SECONDS - evaluations * self.timing.of_evaluation(cfg.eval_iters)
-        steps = min(step + left / self.step_seconds, self.most_steps)
-        if step + 1 < held * min(steps, cfg.max_iters):
+        possible = min(done + left / self.step_seconds, self.most_steps - self.first_step)
+        if done + 1 < held * min(possible, planned):
             return {}
-        self.timing, steps = None, max(round(steps), math.ceil(step / held), step + 1)
+        self.timing, steps = None, self.first_step + max(round(possible), math.ceil(done / held), done + 1)
         changes = {"max_iters": steps, "lr_decay_iters": steps}
         if self.moves_evaluations:
             changes["eval_interval"] = math.ceil(steps / math.ceil(cfg.max_iters / interval))

@@ -94,9 +94,9 @@ def warm_up(
         one_pass(net, 1, share_gradients=True)
     flops = flops_per_token * data.tokens_per_step * cfg.max_iters / world.size
     is_wanted = flops > _WORTH_COMPILING.get(world.device.type, math.inf) if cfg.compile == "auto" else cfg.compile
-    note(f"compile: {'on' if is_wanted else 'off'}")
     if not is_wanted:
         return net
+    note("compiling the model, which may take a minute or more")
     with devices.compiler_fallback(insist=cfg.compile is True):
         if cfg.fsdp and world.is_group:
             torch.compile(lambda x: x + 1)(torch.zeros(2, device=world.device))  # failing within a pass would hang
@@ -125,7 +125,8 @@ def _compiled_for_training(block: nn.Module) -> Callable[[Tensor, Context], Tens
         own = replace(ctx, terms={})  # what earlier blocks reported would make each block look new to the compiler
         x = compiled(x, own)
         for name, (weight, values) in own.terms.items():
-            ctx.terms.setdefault(name, (weight, []))[1].extend(values)
+            for value in values:
+                ctx.report(name, value, weight)
         return x
 
     return forward

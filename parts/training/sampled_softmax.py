@@ -1,7 +1,7 @@
 """A cheaper loss for training: the softmax runs over the batch's own targets, and other ids drawn at random.
 
 In a small model the output head is most of the work. Subtracting from each logit the log of its chance to be among
-the candidates makes the model learn what the whole softmax would teach it (Jean et al., 2015). The head stays an
+the candidates makes the model learn what the whole softmax would teach it (Jean et al., 2014). The head stays an
 ordinary one, and evaluation uses all of it.
 """
 

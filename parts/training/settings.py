@@ -1,7 +1,6 @@
 """From train.py's command line to its one `cfg`: defaults <- the stored run <- a budget's choices <- files <- flags."""
 
 import math
-import shlex
 from contextlib import suppress
 from dataclasses import MISSING, asdict, fields
 from pathlib import Path
@@ -16,7 +15,7 @@ from parts.data.datasets import open_blend
 from parts.data.shards import Source
 from parts.data.streams import StreamedData, StreamSource, open_streams
 from parts.distributed import join
-from parts.errors import UserError, note
+from parts.errors import UserError, command, note
 from parts.files import Checkpoint
 from parts.interop.nanogpt import translate
 from parts.tokenizers.base import Tokenizer
@@ -245,7 +244,7 @@ def _open_sources(cfg: "Settings", run: Run) -> tuple[Tokenizer, list[Source]]:
         difference = "the same ids but another boundary or chat template" if same_ids else "another tokenizer"
         raise UserError(
             f"{cfg.dataset} has {difference} than {model}. Prepare the text with the tokenizer of that model: "
-            f"python prepare.py --input=YOUR_TEXT {shlex.quote(f'--tokenizer={model}')} --out_dir=data/NAME"
+            + command("prepare", "--input=YOUR_TEXT", f"--tokenizer={model}", "--out_dir=data/NAME")
         )
     return tokenizer_to_store(tokenizer, models, any(source.train.holds_conversations for source in sources)), sources
 
@@ -283,6 +282,6 @@ def _mention_little_text(sources: list[Source]) -> None:
         note(
             f"from {tokens:,} tokens a new model learns no language: it can only recite scraps of the text. "
             "To get text in this style, fine-tune a model that knows the language:\n"
-            f"  python prepare.py --input=YOUR_TEXT --tokenizer={model} --out_dir=data/finetune\n"
-            f"  python train.py --init_from={model} --dataset=finetune --out_dir=out/finetune"
+            f"  {command('prepare')} --input=YOUR_TEXT --tokenizer={model} --out_dir=data/finetune\n"
+            f"  {command('train')} --init_from={model} --dataset=finetune --out_dir=out/finetune"
         )
