@@ -90,7 +90,9 @@ def _shape(width: int, s: Situation) -> Values:
     shape["block_size"] = int(max(1, min(context, s.longest_context)))
     shape["qk_norm"] = width >= _WIDE and s.has_variant("speedrun")  # llama2.c's format has none, for a plain model
     shape["sampled_softmax"] = _CANDIDATES if _gains_by_sampling(shape | s.fixed, s) else 0
-    if (shape | s.fixed)["sampled_softmax"]:  # with the head cheap, the blocks are the cost, and depth gains least
+    values = shape | s.fixed
+    if values["sampled_softmax"] and _tokens(values, s) < _enough_of_the_text(values, s):
+        # With the head cheap, the blocks are the cost, and depth gains least while the text is fresh (measured).
         shape["n_layer"] = max(2, int(width**0.75 / 13))
     return shape | s.fixed
 
@@ -156,10 +158,18 @@ def _tokens_needed(values: Values, s: Situation) -> float:
     needed = weights * min(20, each * (2 if s.has_variant("speedrun") else 1))
     if "budget_flops" in s.fixed:  # by the clock a wide model gains from using the CPU better; by FLOPs it does not
         needed = max(needed, 2 * weights)  # measured: docs/benchmarks.md has the curves
-    if needed <= available:
-        return needed
-    # A model that the text cannot feed would only memorise it sooner. But even on 200 KB, 160 beat 96 (measured).
-    return available if values["n_embd"] <= 160 else math.inf
+    if values["n_embd"] <= 160:  # even on 200 KB, 160 does as well as 96, or better (measured)
+        return min(needed, _enough_of_the_text(values, s))
+    return needed if needed <= available else math.inf  # a model that the text cannot feed only memorises it sooner
+
+
+def _enough_of_the_text(values: Values, s: Situation) -> float:
+    """In tokens. A larger model gains more than the last epochs do, until it dwarfs the text (measured)."""
+    return most_epochs(s) * s.fresh_tokens * (1 if _dwarfs_the_text(values, s) else 0.6)
+
+
+def _dwarfs_the_text(values: Values, s: Situation) -> bool:
+    return _capacity(values) > 3 * s.fresh_tokens
 
 
 def _fits(values: Values, s: Situation) -> bool:
@@ -218,8 +228,7 @@ def _regularisation(values: Values, s: Situation) -> Values:
     if s.fine_tunes:
         return {"dropout": 0.0, "weight_decay": 0.0, "schedule": "wsd"}
     epochs = epochs_of(values, s)
-    # With over 3 weights for each token of the text, a falling rate goes into memorising it. Averaging does not.
-    can_memorise = epochs >= 2 and _capacity(values) > 3 * s.fresh_tokens
+    can_memorise = epochs >= 2 and _dwarfs_the_text(values, s)  # a falling rate goes into that, and averaging does not
     schedule, most = ("averaged", min(0.5, 0.3 * values["n_embd"] / 96)) if can_memorise else ("wsd", 0.6)
     least = 0.1 if values["n_embd"] >= _WIDE else 0.01  # which keeps Muon's weights from growing (Liu et al., 2025)
     most = min(most, 80 * tokens_per_step(values) / s.fresh_tokens)  # or an epoch's start is forgotten by its end
