@@ -30,8 +30,9 @@ from parts.files import Checkpoint
 from parts.text.reading import Reader, Reading
 from parts.tokenizers.base import Tokenizer
 from parts.tokenizers.loading import load_tokenizer, tokenizers_match
+from parts.training.chunked_loss import ScoreInChunks
 from parts.training.cpu_kernels import speed_up_attention
-from parts.training.scoring import ScoreInChunks, score_batches, windows_of
+from parts.training.scoring import score_batches, windows_of
 
 
 @dataclass
@@ -148,15 +149,15 @@ def _score_texts(cfg: Settings, model: Transformer, texts: list[Tokens], world: 
     size, stride = sum(each.bytes for each in laid_out), cfg.stride or length
     with bar:
         batches = (batch for each in laid_out for batch in windows_of(each, length, stride, 0, cfg.batch_size, world))
-        loss, correct, count = score_batches(model, forward, batches, world)
+        scores, count = score_batches(model, forward, batches, world)
     if not count:
         raise UserError("there is nothing to score: the input has no token that could be predicted.")
     return {
-        "loss": loss / count,
-        "perplexity": math.exp(min(loss / count, 700)),
-        "accuracy": correct / count,
-        "bits_per_byte": loss / math.log(2) / size,
-        "tokens": int(count),
+        "loss": scores["loss"],
+        "perplexity": math.exp(min(scores["loss"], 700)),
+        "accuracy": scores["accuracy"],
+        "bits_per_byte": scores["loss"] * count / math.log(2) / size,
+        "tokens": count,
         "bytes": round(size),
     }
 

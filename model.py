@@ -98,7 +98,7 @@ class Output(NamedTuple):
     objective: Tensor  # what training minimises
     loss: Tensor  # the plain next-token loss, comparable between any two runs on the same data
     accuracy: Tensor
-    terms: dict[str, Tensor]  # everything else that was reported, unweighted
+    terms: dict[str, Tensor]  # all else that was reported, unweighted; each is logged, and evaluated as val_NAME
 
 
 @dataclass
@@ -340,7 +340,7 @@ class Transformer(nn.Module):
         return Output(objective, loss, (logits.argmax(-1) == targets).float(), terms)
 
     def score(self, hidden: Tensor, targets: Tensor) -> Output:
-        """The same, as means over the targets that count."""
+        """The same, as means over the targets that count. Training calls it on chunks of tokens, to save memory."""
         objective, loss, hits, terms = self.score_tokens(hidden, targets)
         count = (targets != IGNORE).sum().clamp(min=1)
         means = {name: values.detach().sum() / count for name, values in terms.items()}
@@ -403,7 +403,7 @@ class Transformer(nn.Module):
 
     @classmethod
     def load(cls, path: str, allow_changed_model: bool = False) -> "Transformer":
-        """Open a checkpoint with this file alone. parts.checkpoint.load_model opens any."""
+        """Open a .pt file with this file alone. parts.checkpoint.load_model opens any checkpoint, or a run's folder."""
         saved = torch.load(path, map_location="cpu", weights_only=True)
         known, settings = {entry.name for entry in fields(ModelConfig)}, saved["settings"]
         if "shards" in saved or settings["variants"]:

@@ -346,7 +346,7 @@ def main() -> None:
     ):
         for name, reader in zip(("input", "val_input"), readers, strict=False):
             reader.layouts = writer.state.setdefault("read", {}).setdefault(name, [])
-        if "place" not in writer.state:
+        if "place" not in writer.state:  # no interrupted run has left a place to go on from
             _write_shards(cfg, readers, _begin(cfg, readers, tokenizer, writer), writer)
         elif "meta" not in writer.state:  # with it, only moving into place was left to do
             note(f"continuing from the last finished shard, after {writer.state['train_tokens']:,} training tokens")

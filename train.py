@@ -161,7 +161,7 @@ def train(cfg: Settings, data: Data, run: Run, pace: Pace) -> None:
     scaler = GradScaler(world.device.type, enabled=dtype == torch.float16)  # keeps small fp16 gradients from vanishing
 
     # The model and the optimizer are built in the same way every time, and then given any stored state.
-    model, net = place_model(cfg, data, run, dtype, scaler)  # `net` wraps `model`, which stays plain
+    model, net = place_model(cfg, data, run, dtype, scaler)  # `net` is `model` over the processes, or compiled
     if run.has_nothing_to_do(cfg):
         return
     optimizer = _build_optimizer(model, cfg)

@@ -1,4 +1,4 @@
-"""Training speed alone and beside one busy process, with parts/busy_cpu.py at work and with OpenMP left to itself."""
+"""Training speed alone and beside one busy process, with our way of waiting and with OpenMP left to itself."""
 
 import os
 import subprocess

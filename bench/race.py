@@ -62,7 +62,6 @@ def main() -> None:
         )
         same["variants"] = "classic" if same.pop("family") == "gpt2" else ""
         contest("the baseline's model and recipe", **same)
-        contest("the same, with out_std=0", **same, out_std=0)
 
 
 if __name__ == "__main__":

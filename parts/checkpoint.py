@@ -130,8 +130,8 @@ def check_probe(model: Transformer, saved: Checkpoint, allow_changed_model: bool
     if not (is_same or allow_changed_model):
         raise UserError(
             f"the model has changed: this code computes other logits from {saved['file']} than the code that saved "
-            "it, which is in the run's code/. Use that, or train into another --out_dir. "
-            "To use the old weights in the new model, add --allow_changed_model."
+            "it. Copy model.py and any variants back from the run's code/STEP/, or add --allow_changed_model to use "
+            "the old weights in the new model. A new run needs another --out_dir."
         )
     return is_same
 

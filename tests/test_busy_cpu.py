@@ -1,4 +1,4 @@
-"""parts/busy_cpu.py, in a real process on two CPUs. bench/busy.py has the speeds."""
+"""How threads wait, in a real process on two CPUs. bench/busy.py has the speeds."""
 
 import os
 import subprocess

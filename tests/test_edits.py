@@ -202,13 +202,30 @@ def test_an_edit_to_forward_batch_reaches_every_pass(dataset, tmp_path):
 
 def test_the_manuals_teacher_trains_and_is_logged(dataset, stock, tmp_path):
     example = (ROOT / "docs" / "code.md").read_text().split("```python\n")[1].partition("```")[0]
-    imports = "import functools\nimport torch.nn.functional as F\nfrom model import IGNORE\n"
-    imports += "from parts.checkpoint import load_model\n"
-    fork = fork_with(tmp_path, [("def train(", f"{imports}{example}\n\ndef train(")], "train.py")
+    fork = fork_with(tmp_path, [("def train(", f"{example}\n\ndef train(")], "train.py")
     shutil.copytree(stock, fork / "out" / "teacher")
     train(dataset, tmp_path / "run", root=fork, cwd=fork, eval_iters=0)
     assert column(tmp_path / "run", "loss")[0] == pytest.approx(column(stock, "loss")[0])
     assert column(tmp_path / "run", "distilled")[-1] < column(tmp_path / "run", "distilled")[0]
+    with_others = start_training(dataset, tmp_path / "other", root=fork, cwd=fork, z_loss=0.1, variants="moe")
+    with_others.is_refused("left out", "moe_balance", "z_loss")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_term_of_ones_own_is_evaluated_as_the_loss_is(dataset, tmp_path, ranks):
+    fork = fork_with(tmp_path, [("objective, terms = loss, {}", 'objective, terms = loss, {"double": 2 * loss}')])
+    shown = train(dataset, tmp_path / "run", root=fork, ranks=ranks, max_iters=4).out.split("evaluated")[-1]
+    for split in ("val", "train"):
+        wanted = [2 * loss for loss in column(tmp_path / "run", f"{split}_loss")]
+        assert column(tmp_path / "run", f"{split}_double") == pytest.approx(wanted)
+    assert "| val_double" in shown and "| double" not in shown
+
+
+def test_a_run_does_not_go_on_unasked_without_a_setting_that_it_had(dataset, tmp_path):
+    fork = fork_with(tmp_path, [("    # Schedule\n", '    mentor: str = ""  # a run\n    # Schedule\n')], "train.py")
+    train(dataset, out_dir := tmp_path / "run", root=fork, mentor="out/base", stop_after=6)
+    start_training(dataset, out_dir).is_refused("mentor ('out/base', which this code lacks)", "--resume")
+    assert "edited since step 0: train.py" in train(dataset, out_dir, resume=True).err
 
 
 def test_a_metric_of_ones_own_is_a_mean_over_the_processes(dataset, tmp_path):

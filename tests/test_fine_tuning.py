@@ -1,5 +1,6 @@
 """--init_from: a recipe that suits the base and the text, and never a model worse than the base."""
 
+import re
 import shutil
 
 import pytest
@@ -38,7 +39,8 @@ def test_fine_tuning_starts_afresh_from_the_weights(dataset, char_dataset, train
 def test_with_no_other_flag_the_length_follows_the_text_and_the_base_is_beaten(small, trained, tmp_path):
     process = run("train.py", init_from=trained, dataset=small, out_dir=tmp_path)
     last, losses = saved(tmp_path), column(tmp_path, "val_loss")
-    assert "3 epochs" in process.err and last["settings"]["warmup_iters"] < last["step"] < 100
+    assert float(re.search(r"([\d.]+) epochs", process.err)[1]) == pytest.approx(3, abs=0.2)
+    assert last["settings"]["warmup_iters"] < last["step"] < 100
     assert column(tmp_path, "step")[0] == 0 and len(losses) > 3
     assert saved(tmp_path, "best.pt")["progress"]["best_loss"] == min(losses) < losses[0]
 

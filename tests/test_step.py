@@ -22,10 +22,10 @@ from parts.assembly import build_model
 from parts.devices import peak_flops
 from parts.errors import UserError
 from parts.training import memory
+from parts.training.chunked_loss import ScoreInChunks
 from parts.training.cpu_kernels import FasterOnCpu, speed_up_attention
 from parts.training.optimizers import average_weights
 from parts.training.placement import pad_vocabulary
-from parts.training.scoring import ScoreInChunks
 from train import Settings
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from model import Cache, Transformer, full_float32
+from model import Cache, Output, Transformer, full_float32
 from parts import devices
 from parts.data.batches import Batch, Data
 from parts.distributed import whole
@@ -29,6 +29,11 @@ def check_before_training(
     if not is_healthy(model, forward, data, dtype):
         raise UserError("the model's loss or gradients are not finite before any training. Try --dtype=float32.")
     check_causal(model, forward, data, cfg)
+    if terms := _terms_left_out(model, forward, _rows(data)[0]):
+        raise UserError(
+            f"forward_batch never asks the model for its losses, so these would be left out: {', '.join(terms)}. "
+            "Start from net(batch.tokens, batch.targets, batch.sources), and add to its `objective`."
+        )
     # A new model's logits are so small that a cap or a clamp would leave them alone, so try large ones too.
     for gain in (1, 300):
         with model.norm.register_forward_hook(lambda _, __, hidden, gain=gain: hidden * gain), evaluating(model):
@@ -45,6 +50,15 @@ def _rows(data: Data) -> list[Batch]:
     """Two short batches of one row."""
     tokens, _, sources = data.example(1)
     return [Batch(row, row.roll(-1, 1), sources) for row in (tokens[:, :_LENGTH], tokens[:, :_LENGTH].flip(1))]
+
+
+@torch.no_grad()
+def _terms_left_out(model: Transformer, forward: Forward, batch: Batch) -> list[str]:
+    """If `forward` takes only logits from the model, those that it would have reported when given targets."""
+    outputs: list[Output | Tensor] = []
+    with model.register_forward_hook(lambda _, __, output: outputs.append(output)):
+        forward(model, batch)
+    return [] if any(isinstance(output, Output) for output in outputs) else sorted(model(*batch).terms)
 
 
 @torch.no_grad()
@@ -65,7 +79,8 @@ def check_causal(model: Transformer, forward: Forward, data: Data, cfg: "Setting
         "its state at one token depends on later tokens, so its loss means nothing. Look for a layer that mixes "
         "positions without a mask, or shifts them the wrong way": lambda row: _sees_ahead(model, forward, row),
         "with a cache it gives other logits than without, so samples would not be this model's. A layer that looks "
-        "back must keep what it needs with ctx.cache.extend": lambda row: _differs_with_cache(model, row.tokens),
+        "back must keep what it needs with ctx.cache.extend. In `attend`, a single token's heads may stand where its "
+        "queries would": lambda row: _differs_with_cache(model, row.tokens),
     }
     for fault, shows in faults.items():
         with full_float32(data.world.device), evaluating(model):

@@ -117,7 +117,10 @@ def record_code(folder: Path, step: int, variants: list[str]) -> None:
     files = {name: (_ROOT / name).read_bytes() for name in sources}
     files |= {"changes.diff": _git("diff", "HEAD"), "about.json": json.dumps(about, indent=1).encode()}
     latest = max(_code_records(folder), default=folder / "code")
-    if not all((latest / name).is_file() and (latest / name).read_bytes() == data for name, data in files.items()):
+    kept = {name: (latest / name).read_bytes() for name in files if (latest / name).is_file()}
+    if edited := [name for name in sources if kept.get(name, files[name]) != files[name]]:
+        note(f"edited since step {int(latest.name):,}: {', '.join(edited)}")
+    if kept != files:
         for name, data in files.items():
             path = folder / "code" / f"{step:08d}" / name
             path.parent.mkdir(parents=True, exist_ok=True)

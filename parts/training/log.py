@@ -40,6 +40,7 @@ _WAIT_WORTH_A_WORD = 10  # seconds
 _SECONDS_BETWEEN_LINES = 30  # without a terminal, unless log_interval is given
 _ONLY_IN_THE_FILE = ("step", "skipped", "scored_tokens", "flops", "parameters")
 _EVALUATED = [f"{split}_{name}" for split in ("val", "train") for name in ("loss", "accuracy", "bits_per_byte")]
+_USUAL = {*_STEP_FORMATS, *_ONLY_IN_THE_FILE, *_EVALUATED}
 
 
 def describe_run(cfg: "Settings", model: Transformer, data: Data, dtype: torch.dtype) -> None:
@@ -179,19 +180,19 @@ class Log(AbstractContextManager):
 
     def _show(self, record: dict[str, float]) -> None:
         """An evaluation always, and a step where there is no bar. Metrics that an edit has added go with either."""
-        usual = {*_STEP_FORMATS, *_ONLY_IN_THE_FILE, *_EVALUATED}
-        added = [f"{key} {value:.4g}" for key, value in record.items() if key not in usual and "/" not in key]
+        added = {key: f"{key} {value:.4g}" for key, value in record.items() if key not in _USUAL and "/" not in key}
+        of_the_step = [key for key in added if not key.startswith(("val_", "train_"))]
         pause = _SECONDS_BETWEEN_LINES if "log_interval" in self.cfg.followed else 0
         if "loss" in record and self.bar is None and self.run.clock() >= self.last_line + pause:
             figures = [form.format(record[key]) for key, form in _STEP_FORMATS.items() if key in record]
-            self._say(f"step {record['step']}/{self.cfg.max_iters}", *figures, *added)
+            self._say(f"step {record['step']}/{self.cfg.max_iters}", *figures, *(added[key] for key in of_the_step))
             self.last_line = self.run.clock()
         if "val_loss" in record:
-            val = f"val_loss {record['val_loss']:.4f} ({record['val_bits_per_byte']:.3f} bits a byte)"
-            sources = [f"{key} {value:.4f}" for key, value in record.items() if key.startswith("val_loss/")]
-            self._say(
-                f"step {record['step']} evaluated", val, f"train_loss {record['train_loss']:.4f}", *sources, *added
-            )
+            figures = [f"val_loss {record['val_loss']:.4f} ({record['val_bits_per_byte']:.3f} bits a byte)"]
+            figures += [f"{key} {record[key]:.4f}" for key in record if key.startswith(("train_loss", "val_loss/"))]
+            figures += [added[key] for key in added if key.startswith("val_")]
+            figures += [added[key] for key in of_the_step if f"val_{key}" not in added]
+            self._say(f"step {record['step']} evaluated", *figures)
             self.last_line = self.run.clock()
 
     def _sample(self) -> None:

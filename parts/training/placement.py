@@ -18,11 +18,12 @@ from parts.checkpoint import check_probe
 from parts.data.batches import Data
 from parts.errors import note
 from parts.training import sharding
+from parts.training.chunked_loss import ScoreInChunks
 from parts.training.cpu_kernels import speed_up_attention
 from parts.training.memory import fit_to_memory
 from parts.training.run import Run
 from parts.training.sampled_softmax import SampledSoftmax, can_be_sampled
-from parts.training.scoring import Forward, ScoreInChunks
+from parts.training.scoring import Forward
 
 if TYPE_CHECKING:
     from train import Settings
@@ -33,7 +34,7 @@ _WORTH_COMPILING = {"cpu": 3e14, "cuda": 5e15}  # FLOPs in a process: enough to 
 def place_model(
     cfg: "Settings", data: Data, run: Run, dtype: torch.dtype, scaler: GradScaler
 ) -> tuple[Transformer, nn.Module]:
-    """The plain model, and what to call in its place in training. Rank 0 builds it, and the others get its weights."""
+    """The model, and what to call in its place in training. Rank 0 builds it, and the others get its weights."""
     world, origin = run.world, run.origin
     fit_to_memory(cfg, data, dtype, shows_estimate=cfg.dry_run and not run.is_trial)
     built: list[Transformer] = []

@@ -173,11 +173,12 @@ def _variants(stored: str, given: str, fine_tunes: bool, is_own: bool) -> str:
 
 
 def _changes(stored: Values, cfg: "Settings") -> dict[str, str]:
-    """A setting that did not exist yet counts as having had its default."""
+    """A setting that did not exist yet counts as having had its default. One that the code has lost is a change."""
     defaults = {entry.name: entry.default for entry in fields(cfg) if entry.default not in (None, MISSING)}
     was, once = defaults | stored, marked(type(cfg), "once")
     changed = {key: now for key, now in asdict(cfg).items() if was.get(key, now) != now and key not in once}
-    return {key: f"{key} ({was[key]!r} -> {now!r})" for key, now in changed.items()}
+    lost = {key: f"{key} ({stored[key]!r}, which this code lacks)" for key in stored if key not in vars(cfg)}
+    return {key: f"{key} ({was[key]!r} -> {now!r})" for key, now in changed.items()} | lost
 
 
 def _check_continuation(cfg: "Settings", data: Data, stored: Checkpoint, run: Run) -> None:
