@@ -1,4 +1,4 @@
-"""config/speedrun.py beside config/race_stories.py in fp32; or with --ablate, without each of its changes in turn."""
+"""config/speedrun.py beside config/race_stories.py in fp32; with --ablate, also without each of its changes in turn."""
 
 import statistics
 import tempfile
@@ -25,7 +25,7 @@ class Settings:
     input: str = ""  # the training text
     val_input: str = ""  # the validation text
     seeds: list[Count] = field(default_factory=lambda: [0, 1, 2])  # each recipe runs with each, in turn
-    ablate: bool = False  # in place of the race
+    ablate: bool = False  # also leave out each change in turn
 
 
 def _quiet_speed(out_dir: str) -> float:
@@ -36,11 +36,12 @@ def _quiet_speed(out_dir: str) -> float:
 def main() -> None:
     cfg = configure(Settings)
     require_text(cfg.input, cfg.val_input)
-    recipes: dict[str, tuple[str, dict[str, object]]] = {"speedrun": ("speedrun", {})}
+    recipes: dict[str, tuple[str, dict[str, object]]] = {
+        "the race's recipe": ("race_stories", {}),
+        "speedrun": ("speedrun", {}),
+    }
     if cfg.ablate:
         recipes |= {name: ("speedrun", settings) for name, settings in _ABLATIONS.items()}
-    else:
-        recipes["the race's recipe"] = ("race_stories", {})
     results: dict[str, list[tuple[float, float, float]]] = {name: [] for name in recipes}
     with tempfile.TemporaryDirectory() as folder:
         for preset in {preset for preset, _ in recipes.values()}:

@@ -1,4 +1,4 @@
-# Python's standard library with the races' recipe: 900 steps, which take two to four minutes on two cores.
+# Python's standard library with the races' recipe. `make demo` trains to a budget instead.
 dataset = "stdlib"
 out_dir = "out/demo"
 

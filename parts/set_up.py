@@ -42,7 +42,8 @@ def mend_venv() -> None:
             aside = VENV.rename(time.strftime(".venv.old-%Y%m%d-%H%M%S"))
             print(f".venv is broken or has another version of Python. It is now {aside}, which you can delete.")
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", str(VENV)], check=True)
-    if not succeeds(PYTHON, "-m", "pip", "--version") and not succeeds(PYTHON, "-m", "ensurepip"):  # as after uv venv
+    has_pip = succeeds(PYTHON, "-m", "pip", "--version")  # uv venv leaves it out
+    if not has_pip and not succeeds(PYTHON, "-m", "ensurepip", "--default-pip"):  # or `pip` would be the system's
         sys.exit("error: this Python cannot put pip into .venv. On Debian and Ubuntu: sudo apt install python3-venv")
 
 
