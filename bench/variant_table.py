@@ -54,7 +54,7 @@ def main() -> None:
         rows["oscillators + switches"] = {"variants": "oscillators"} | _SWITCHES
     with tempfile.TemporaryDirectory() as folder:
         texts = {key: _with_domains(getattr(cfg, key), Path(folder, f"{key}.jsonl")) for key in ("input", "val_input")}
-        run("prepare.py", **texts, domain_field="domain", out_dir=f"{folder}/data")
+        run("prepare.py", **texts, domain_field="domain", vocab_size=4096, out_dir=f"{folder}/data")
         print_row("variant", "bits per byte", "spread", "tokens/s", "parameters", "cache numbers a token", header=True)
         for name, settings in rows.items():
             if cfg.only and name not in cfg.only.split(","):

@@ -61,3 +61,4 @@ def test_a_venv_without_pip_is_given_one_and_keeps_what_it_has(checkout):
     (checkout / ".venv" / "mine").touch()
     status, printed = make(checkout)
     assert status == 0 and (checkout / ".venv" / "mine").exists(), printed
+    assert (checkout / ".venv" / "bin" / "pip").exists()  # or the README's `pip install` would reach the system's
