@@ -36,10 +36,9 @@ def main() -> None:
         {"input": cfg.input, "val_input": cfg.val_input},
     )
     with tempfile.TemporaryDirectory() as folder:
-        run("prepare.py", **texts, out_dir=f"{folder}/peer", tokenizer="char" if cfg.race == "shakespeare" else "bpe")
         data_config = "config/data/shakespeare_char.py" if cfg.race == "shakespeare" else "config/data/race_stories.py"
         run("prepare.py", data_config, **texts, out_dir=f"{folder}/data")
-        output, seconds = run("bench.baseline", dataset=f"{folder}/peer", **_RECIPES[cfg.race])
+        output, seconds = run("bench.baseline", dataset=f"{folder}/data", **_RECIPES[cfg.race])
         baseline = json.loads(output)
         baseline_seconds = seconds - baseline["import_seconds"]  # the peers do not import transformers
         print_row("trainer", measure, "seconds", "sooner", header=True)
@@ -58,7 +57,7 @@ def main() -> None:
                 preset = f"config/race_{cfg.race}.py"
                 contest(f"{dtype}, seed {seed}", preset, dataset=f"{folder}/data", seed=seed, dtype=dtype)
         same = (
-            {"min_lr": 0} | _RECIPES[cfg.race] | {"dataset": f"{folder}/peer", "dtype": "float32", "eval_interval": 0}
+            {"min_lr": 0} | _RECIPES[cfg.race] | {"dataset": f"{folder}/data", "dtype": "float32", "eval_interval": 0}
         )
         same["variants"] = "classic" if same.pop("family") == "gpt2" else ""
         contest("the baseline's model and recipe", **same)
