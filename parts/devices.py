@@ -31,7 +31,7 @@ def choose_device(name: str) -> torch.device:
     if kind not in ("cpu", "cuda", "mps") or not (index or "0").isdigit():
         raise UserError(f"device must be auto, cpu, mps, cuda or cuda:N, not {name!r}.")
     if kind == "cpu":
-        keep_freed_memory(True)
+        keep_freed_memory("WORLD_SIZE" not in os.environ)  # a group may shard, and then frees whole models and blocks
         give_way_when_busy()
         return torch.device("cpu")
     device = torch.device(kind, int(index or 0) + int(os.environ.get("LOCAL_RANK", 0)))

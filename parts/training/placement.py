@@ -60,6 +60,8 @@ def place_model(
         if world.is_group:
             net = DistributedDataParallel(model, gradient_as_bucket_view=True)  # which copies rank 0's weights
             net.broadcast_buffers = False  # they are constants
+        if world.device.type == "cpu":
+            devices.keep_freed_memory(True)  # from here on, each step needs what the last one freed
     if is_sampled:
         vars(model)["score_tokens"] = SampledSoftmax(model, data)
     vars(model)["score"] = ScoreInChunks(model, scaler, cfg.sampled_softmax if is_sampled else 0)

@@ -14,7 +14,6 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from model import Transformer
 from parts.checkpoint import checksum
-from parts.devices import keep_freed_memory
 from parts.distributed import World
 from parts.errors import UserError
 from parts.files import Checkpoint
@@ -40,7 +39,6 @@ def shard(model: Transformer, group: int, world: World) -> None:
         mesh = init_device_mesh(world.device.type, (world.size,))
     else:
         mesh = init_device_mesh(world.device.type, (world.size // group, group), mesh_dim_names=("replicate", "shard"))
-    keep_freed_memory(False)  # on a CPU, gathering and freeing each block in turn would riddle the heap with holes
     for block in model.blocks:
         fully_shard(block, mesh=mesh)
         # FSDP's hook would pass on a copy of the Context, and what the block reports would be lost. Hide it from that.
