@@ -12,7 +12,7 @@ from parts.checkpoint import load_model
 
 HERE = Path(__file__).parent
 CASES = {"format1/run": json.loads((HERE / "format1" / "expected.json").read_text())}
-for folder in ("format1_runs", "format2", "format2_runs"):
+for folder in ("format1_runs", "format2", "format2_runs", "format3"):
     for name, expected in json.loads((HERE / folder / "expected.json").read_text()).items():
         CASES[f"{folder}/{name}"] = expected
 
@@ -28,13 +28,14 @@ def test_a_stored_run_gives_its_logits_and_its_next_losses(tmp_path, name):
     shutil.copytree(stored.parent / "data", tmp_path / "data")
     out_dir = shutil.copytree(stored, tmp_path / stored.name)
     run("train.py", "--resume", out_dir=stored.name, device="cpu", cwd=tmp_path)
-    assert column(out_dir, "step") == list(range(1, 16))
+    assert [step for step in column(out_dir, "step") if step] == list(range(1, 16))  # A fine-tune logs step 0 too.
     settings = saved(out_dir)["settings"]
     rows = 15 * settings["batch_size"] * settings["gradient_accumulation_steps"]
     assert column(out_dir, "tokens")[-1] == rows * settings["block_size"]
-    assert column(out_dir, "loss")[-5:] == pytest.approx(expected["later_losses"], rel=1e-4)
+    tolerance = 1e-3 if settings["dtype"] == "float16" else 1e-4
+    assert column(out_dir, "loss")[-5:] == pytest.approx(expected["later_losses"], rel=tolerance)
     if "val_loss" in expected:
-        assert column(out_dir, "val_loss") == pytest.approx([expected["val_loss"]], rel=1e-4)
+        assert column(out_dir, "val_loss")[-1] == pytest.approx(expected["val_loss"], rel=tolerance)
 
 
 def test_a_stored_speedrun_keeps_its_head_without_being_told(tmp_path):
