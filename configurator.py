@@ -82,6 +82,14 @@ def check(schema: type, values: Mapping[str, object]) -> Values:
     return checked
 
 
+def defaults_of(schema: type) -> Values:
+    """The default of each setting. One that is computed from other settings is None."""
+    return {
+        entry.name: entry.default_factory() if callable(entry.default_factory) else entry.default
+        for entry in fields(schema)
+    }
+
+
 def marked(schema: type, *marks: str) -> set[str]:
     """The settings whose type carries one of these marks, as Shape[int] carries "shape"."""
     return {key for key, kind in types_of(schema).items() if set(marks) & set(_unwrap(kind)[1])}
@@ -122,7 +130,9 @@ def _read_config_file(name: str, schema: type) -> Values:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         line = lines[-1] if lines else getattr(error, "lineno", 1)
         raise UserError(f"{path}, line {line}: {type(error).__name__}: {error}") from None
-    helpers = {node.asname or node.name.split(".")[0] for node in ast.walk(tree) if isinstance(node, ast.alias)}
+    # An imported name is a helper, unless it is a setting, as in `from config.demo import learning_rate`.
+    imported = {node.asname or node.name.split(".")[0] for node in ast.walk(tree) if isinstance(node, ast.alias)}
+    helpers = {name for name in imported if name not in types_of(schema) or inspect.ismodule(namespace.get(name))}
     helpers |= {key for key, value in namespace.items() if key.startswith("_") or callable(value)}
     helpers -= {key for key, kind in types_of(schema).items() if Callable in map(get_origin, _alternatives(kind))}
     return {key: value for key, value in namespace.items() if key not in helpers}

@@ -12,14 +12,13 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Literal
 
-from torch import nn
+import torch
 from tqdm import tqdm
 
 from configurator import Count, configure
-from model import AUTO, IGNORE, Output, Transformer
+from model import AUTO, IGNORE, Transformer
 from parts import devices
 from parts.checkpoint import model_of, open_checkpoint
-from parts.data.batches import Batch
 from parts.data.datasets import open_dataset
 from parts.data.scored_text import share_found, tokenize
 from parts.data.shards import Tokens
@@ -27,12 +26,11 @@ from parts.distributed import World
 from parts.errors import UserError, command, note, printable, run_script
 from parts.fast_decoding import speed_up_decoding
 from parts.files import Checkpoint
+from parts.memory import evaluation_rows
+from parts.scoring import Scores, text_batches
 from parts.text.reading import Reader, Reading
 from parts.tokenizers.base import Tokenizer
 from parts.tokenizers.loading import load_tokenizer, tokenizers_match
-from parts.training.chunked_loss import ScoreInChunks
-from parts.training.cpu_kernels import speed_up_attention
-from parts.training.scoring import score_batches, windows_of
 
 
 @dataclass
@@ -48,7 +46,7 @@ class Settings(Reading):
     limit: Count = 0  # examples of each task; 0 takes all
     num_fewshot: Count = AUTO  # solved examples before each of a task's; follows the task's own number
     json: bool = False  # print the result as JSON
-    batch_size: Count = 8  # windows in one forward pass
+    batch_size: Count = 8  # rows in one forward pass; fewer where their logits would take much memory
     int8: bool = False  # score the weights as sample.py --int8 rounds them
     allow_changed_model: bool = False  # score the weights although this code computes other logits from them
     device: str = "auto"  # cpu, mps, cuda or cuda:N
@@ -142,16 +140,18 @@ def _score_texts(cfg: Settings, model: Transformer, texts: list[Tokens], world: 
                 raise UserError("a window of conversations starts where a conversation does. Leave out --stride.")
     bar = tqdm(total=sum(each.scored for each in laid_out), unit="token", unit_scale=True, disable=None, leave=False)
 
-    def forward(net: nn.Module, batch: Batch) -> Output:
-        bar.update(int((batch.targets != IGNORE).sum()))
-        return net(batch.tokens, batch.targets)
-
-    size, stride = sum(each.bytes for each in laid_out), cfg.stride or length
-    with bar:
-        batches = (batch for each in laid_out for batch in windows_of(each, length, stride, 0, cfg.batch_size, world))
-        scores, count = score_batches(model, forward, batches, world)
-    if not count:
+    rows = evaluation_rows(cfg.batch_size, length, model.config.vocab_size, world.device)
+    totals = Scores(world)
+    with bar, torch.no_grad():
+        for tokens in laid_out:
+            for batch in text_batches(tokens, length, cfg.stride or length, 0, rows, world):
+                totals.add(model(batch.tokens, batch.targets), batch)
+                bar.update(int((batch.targets != IGNORE).sum()))
+    scores = totals.by_source().get(0)
+    if not scores:
         raise UserError("there is nothing to score: the input has no token that could be predicted.")
+    count = round(scores["tokens"])
+    size = sum(tokens.bytes for tokens in laid_out)
     return {
         "loss": scores["loss"],
         "perplexity": math.exp(min(scores["loss"], 700)),
@@ -171,8 +171,6 @@ def main() -> None:
     tokenizer = load_tokenizer(**saved["tokenizer"])
     if cfg.int8:
         speed_up_decoding(model, int8=True)
-    vars(model)["score"] = ScoreInChunks(model)
-    speed_up_attention(world.device, dtype)
 
     scores: dict[str, float] = {}
     tasks: dict[str, dict[str, float]] = {}

@@ -7,264 +7,378 @@ torchrun --nproc_per_node=8 train.py config/42M.py
 """
 
 import math
+import os
 from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Literal
 
+# By default, torch's idle CPU threads spin, which is very slow beside other programs. This must precede `import torch`.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import torch
 from torch import Tensor, nn
-from torch.amp import GradScaler
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from model import AUTO, Amount, Count, Free, ModelConfig, Output, Shape, Transformer
-from parts import devices
-from parts.data.batches import Batch, Data
-from parts.distributed import first_to_fail
+from parts import checks, devices, memory, optimizers, timing
+from parts.batches import Batch, Corpus, Data
+from parts.distributed import first_to_fail, join_ranks
 from parts.errors import run_script
-from parts.training import checks, optimizers
-from parts.training.log import Log, describe_run, project_run
-from parts.training.pace import Pace
-from parts.training.placement import place_model, warm_up
-from parts.training.run import Run, stored_settings
-from parts.training.scoring import evaluate
-from parts.training.settings import Once, settle
+from parts.files import Checkpoint
+from parts.log import Log, LogSettings, describe_run, report_dry_run
+from parts.restoring import build_initial_model, distribute_checkpoint
+from parts.run import Once, Run, RunSettings, stored_settings
+from parts.scoring import Scores, evaluation_batches
+from parts.settings import build_config, check_settings, read_command, resolve_settings
 
 
+# Every field is a flag, such as --batch_size=32, and its comment is its --help. More flags are inherited:
+# the model's shape from model.py, out_dir and resuming from parts/run.py, and logging from parts/log.py.
+# The top of model.py explains AUTO and the types Shape, Free, Count and Amount. A Once setting is not saved.
 @dataclass
-class Settings(ModelConfig):  # the model's own settings, and what Shape and Free mean, are at the top of model.py
+class Settings(RunSettings, LogSettings, ModelConfig):
     # The model
-    variants: Shape[list | str] = ""  # ideas from variants/ to switch on, separated by commas
+    variants: Shape[list | str] = ""  # files in variants/ that change the model, such as moe,mtp
     # Data
-    dataset: dict | str = "stdlib"  # a name under data/, a path or hf:OWNER/NAME; or several, mapped to weights
-    curriculum: list = field(default_factory=list)  # stages, each (end as a fraction of the run, {source: weight})
-    tokenizer: Free[str] = ""  # for streams and others' token files: a .model file, dataset, run or Hugging Face name
-    text_field: str = ""  # only for hf: streams: the field that holds the text; found if not given
-    stride: Count = 0  # tokens between the starts of training windows; 0 is block_size, less overlaps them
-    shift_windows: bool = False  # cut the text into windows at other places in each epoch
-    batch_size: Count = 16  # rows in one forward pass
-    gradient_accumulation_steps: Count = 1  # forward passes in one update, counted over all processes
-    seed: Count = 1337  # of the starting weights, the order of the data and dropout
+    dataset: dict | str = "stdlib"  # a name under data/, a path or hf:OWNER/NAME; or a mix, as {name: weight}
+    curriculum: list = field(default_factory=list)  # mixes in turn, each (end as a fraction of the run, {name: weight})
+    tokenizer: Free[str] = ""  # only for hf: streams and other programs' token files: a .model file, dataset or model
+    text_field: str = ""  # only for hf: streams: the column that holds the text; detected if not given
+    stride: Count = 0  # tokens between the starts of training rows; 0 is block_size, and less makes rows overlap
+    shift_windows: bool = False  # cut the text into rows at different offsets in each epoch
+    batch_size: Count = 16  # rows in a micro-batch
+    gradient_accumulation_steps: Count = 1  # micro-batches per step, in total: with 8 GPUs, 16 means 2 on each
+    seed: Count = 1337  # for the initial weights, the order of the data, and dropout
     # Schedule
-    max_iters: Count = 2000  # updates in the run
+    max_iters: Count = 2000  # optimizer steps in the run
     epochs: Amount = 0.0  # if above 0, passes over the training data, in place of max_iters
-    budget_minutes: Amount = 0.0  # if above 0, choose what is not given, for the best model in this time
-    budget_flops: Amount = 0.0  # likewise for this much arithmetic, with the same result on any machine
-    learning_rate: Amount = 1e-3  # at its peak
-    min_lr: Amount = AUTO  # where the decay ends; follows learning_rate (a tenth of it)
-    schedule: Literal["cosine", "wsd", "constant", "averaged"] = "cosine"  # after warmup; wsd holds, then falls
-    warmup_iters: Count = AUTO  # updates of linear rise to the peak; follows max_iters (a tenth, and at most 100)
-    lr_decay_iters: Count = AUTO  # the update at which min_lr is reached; follows max_iters
-    decay_fraction: Amount = 0.4  # the last part of the run, in which wsd falls and averaged averages the weights
+    budget_minutes: Amount = 0.0  # if above 0, choose the settings that are not given, for the best model in this time
+    budget_flops: Amount = 0.0  # the same for this many FLOPs, which gives the same run on any machine
+    learning_rate: Amount = 1e-3  # the peak learning rate
+    min_lr: Amount = AUTO  # the learning rate at the end of the decay; auto is learning_rate / 10
+    schedule: Literal["cosine", "wsd", "constant", "averaged"] = "cosine"  # wsd is warmup-stable-decay
+    warmup_iters: Count = AUTO  # steps of linear warmup; auto is max_iters / 10, and at most 100
+    lr_decay_iters: Count = AUTO  # the step at which min_lr is reached; auto is max_iters
+    decay_fraction: Amount = 0.4  # the last part of the run, where wsd decays, or averaged averages the weights
     # Optimizer
     optimizer: str = "adamw"  # adamw, muon, or the name of a class in torch.optim
-    optimizer_args: dict = field(default_factory=dict)  # further arguments for a torch.optim class
-    beta1: Amount = 0.9  # AdamW's memory of the gradient
-    beta2: Amount = 0.95  # AdamW's memory of its square
-    weight_decay: Amount = 0.1  # on matrices; never on norms, gates or biases
-    muon_lr: Amount = AUTO  # Muon's peak rate for the hidden matrices; follows learning_rate (ten times it)
-    muon_momentum: Amount = 0.95  # Muon's memory of the gradient
+    optimizer_args: dict = field(default_factory=dict)  # more arguments for a class in torch.optim
+    beta1: Amount = 0.9  # AdamW's decay rate for the mean of the gradient
+    beta2: Amount = 0.95  # AdamW's decay rate for the mean of the squared gradient
+    weight_decay: Amount = 0.1  # applied to matrices, and not to norms, gates or biases
+    muon_lr: Amount = AUTO  # Muon's peak learning rate, for the matrices in the blocks; auto is 10 x learning_rate
+    muon_momentum: Amount = 0.95  # Muon's decay rate for the mean of the gradient
     muon_split: bool = False  # Muon treats a tall matrix as several square ones, which learns faster
-    grad_clip: Amount = 1.0  # the largest global gradient norm; 0 does not clip
-    sampled_softmax: Count = 0  # if above 0, training scores only this many ids: the targets, and others at random
-    max_skipped: Free[Count] = 10  # give up after this many non-finite steps in a row
-    # Evaluation and logging
-    eval_interval: Free[Count] = 250  # steps between evaluations, each followed by a save; 0 is at the end only
+    grad_clip: Amount = 1.0  # clip the global gradient norm to this; 0 does not clip
+    sampled_softmax: Count = 0  # if above 0, train on the logits of about this many ids: the targets and random ones
+    max_skipped: Free[Count] = 10  # give up after this many steps in a row whose loss or gradient is not finite
+    # Evaluation
+    eval_interval: Free[Count] = 250  # steps between evaluations, each followed by a checkpoint; 0 is only at the end
     eval_iters: Free[Count] = 20  # batches of each split in an evaluation; 0 is the whole validation split
-    patience: Free[Count] = 0  # stop after this many evaluations without a new best; 0 never does
-    check_causal: Free[bool] = True  # stop if the model sees later tokens, or decodes differently with a cache
-    log_interval: Free[Count] = AUTO  # steps between logged lines; by default 10, of which two a minute are printed
-    sample_tokens: Free[Count] = 0  # print a sample of this length at each evaluation
-    tensorboard_log: Free[bool] = False  # also log to out_dir/tensorboard
-    wandb_log: Free[bool] = False  # also log to Weights & Biases
-    wandb_project: Free[str] = "wrenlm"  # its project
-    wandb_run_name: Free[str] = ""  # its name for the run; out_dir's by default
-    # Starting, saving and stopping. A setting marked Once belongs to one command, and is never stored.
-    out_dir: Free[str] = "out/stdlib"  # where checkpoints and metrics go
-    init_from: Shape[str] = "scratch"  # or a model to fine-tune: a run, a .pt file, or a Hugging Face name or folder
-    resume: Once[bool] = False  # continue although settings changed; those not given come from the checkpoint
-    resume_from: Once[str] = ""  # go back to this checkpoint of a run; with another out_dir, branch from it
-    overwrite: Once[bool] = False  # replace the run in out_dir, once the new one has saved
-    allow_changed_model: Once[bool] = False  # take stored weights although this code computes other logits from them
-    save_interval: Free[Count] = 0  # steps between further saves of latest.pt
-    keep_last: Free[Count] = 0  # also keep this many of the latest saves, as recent_STEP.pt
-    snapshot_interval: Free[Count] = 0  # steps between saves that are kept for good, as snapshot_STEP.pt
-    stop_after: Once[Count] = 0  # save and leave at this step, with the schedule unchanged
-    max_minutes: Once[Amount] = 0.0  # save and leave after this long
-    dry_run: Once[bool] = False  # give the memory needed, time a few steps, and write nothing
+    patience: Free[Count] = 0  # stop early after this many evaluations without a new best val_loss; 0 never does
+    check_causal: Free[bool] = True  # stop if the model sees later tokens, or decodes differently with a KV cache
     # Hardware
     device: Free[str] = "auto"  # cpu, mps, cuda or cuda:N
-    dtype: Free[Literal["auto", "float32", "bfloat16", "float16"]] = "auto"  # of the matmuls; weights stay float32
-    compile: Free[bool | Literal["auto"]] = "auto"  # torch.compile; auto if the run is long enough to repay it
-    merge_passes: Free[bool] = True  # on a GPU, join or divide the passes to fit its memory; the update is the same
-    fsdp: Free[bool] = False  # shard weights, gradients and optimizer state over the processes
-    fsdp_group: Free[Count] = 0  # processes that share one copy, such as a machine's 8; 0 is all
-    timeout_minutes: Once[Amount] = 30.0  # how long processes wait for one that hangs
+    dtype: Free[Literal["auto", "float32", "bfloat16", "float16"]] = "auto"  # for autocast; weights stay in float32
+    compile: Free[bool | Literal["auto"]] = "auto"  # use torch.compile; auto does if the run is long enough to gain
+    merge_passes: Free[bool] = True  # merge or split micro-batches to suit the memory; the step's rows stay the same
+    fsdp: Free[bool] = False  # shard the weights, gradients and optimizer state over the ranks
+    fsdp_group: Free[Count] = 0  # ranks that share one sharded copy, such as the 8 of a machine; 0 is all
+    timeout_minutes: Once[Amount] = 30.0  # how long the ranks wait for one that hangs
 
     def __post_init__(self) -> None:
-        self.followed = [key for key, value in vars(self).items() if value is AUTO]  # a resume works these out again
+        # Fill in the settings that were left on auto. A checkpoint lists them, so that --resume computes them again.
+        self.auto_settings = [key for key, value in vars(self).items() if value is AUTO]
         if self.out_std is AUTO and self.optimizer.lower() == "muon":
-            self.out_std = 0.0  # each block starts as the identity, which suits Muon and slows AdamW
+            self.out_std = 0.0  # Each block then starts as the identity, which helps Muon but slows AdamW.
         super().__post_init__()
-        self.min_lr = self.learning_rate / 10 if self.min_lr is AUTO else self.min_lr
-        self.warmup_iters = min(100, self.max_iters // 10) if self.warmup_iters is AUTO else self.warmup_iters
-        self.lr_decay_iters = self.max_iters if self.lr_decay_iters is AUTO else self.lr_decay_iters
-        self.muon_lr = self.learning_rate * 10 if self.muon_lr is AUTO else self.muon_lr
-        self.log_interval = 10 if self.log_interval is AUTO else self.log_interval
-        for name in ("batch_size", "gradient_accumulation_steps", "learning_rate", "max_skipped", "timeout_minutes"):
-            if getattr(self, name) <= 0:
-                raise ValueError(f"{name} must be above 0")
-        if max(self.beta1, self.beta2, self.muon_momentum) >= 1 or self.decay_fraction > 1:
-            raise ValueError("beta1, beta2 and muon_momentum must be below 1, and decay_fraction at most 1")
-        if self.schedule in ("cosine", "wsd") and not self.min_lr and self.lr_decay_iters < self.max_iters:
-            raise ValueError("the steps after lr_decay_iters would have a rate of 0. Give --lr_decay_iters=auto")
-        if self.sampled_softmax and self.curriculum:
-            raise ValueError("sampled_softmax counts on one mix of the data, which a curriculum changes. Leave one out")
-        if self.budget_minutes and self.budget_flops:
-            raise ValueError("give either budget_minutes or budget_flops")
+        if self.min_lr is AUTO:
+            self.min_lr = self.learning_rate / 10
+        if self.warmup_iters is AUTO:
+            self.warmup_iters = min(100, self.max_iters // 10)
+        if self.lr_decay_iters is AUTO:
+            self.lr_decay_iters = self.max_iters
+        if self.muon_lr is AUTO:
+            self.muon_lr = self.learning_rate * 10
+        if self.log_interval is AUTO:
+            self.log_interval = 10
+        check_settings(vars(self))
 
 
 def learning_rate_at(step: int, cfg: Settings) -> float:
-    """The rate of the update that follows `step` earlier ones."""
+    """The learning rate of a step, counted from 0: a linear warmup, and then the schedule."""
     if step < cfg.warmup_iters:
         return cfg.learning_rate * (step + 1) / cfg.warmup_iters
     if cfg.schedule in ("constant", "averaged"):
         return cfg.learning_rate
-    start = max(cfg.warmup_iters, cfg.lr_decay_iters * (1 - cfg.decay_fraction) if cfg.schedule == "wsd" else 0)
-    done = min(1, max(0, step - start) / max(1, cfg.lr_decay_iters - start))
-    height = 1 - done if cfg.schedule == "wsd" else (1 + math.cos(math.pi * done)) / 2
-    return cfg.min_lr + height * (cfg.learning_rate - cfg.min_lr)
+
+    # Cosine decays right after the warmup. wsd holds the peak first, and then decays linearly.
+    decay_start: float = cfg.warmup_iters
+    if cfg.schedule == "wsd":
+        decay_start = max(decay_start, cfg.lr_decay_iters * (1 - cfg.decay_fraction))
+    decay_steps = max(1, cfg.lr_decay_iters - decay_start)
+    decayed = min(1, max(0, step - decay_start) / decay_steps)  # from 0 to 1
+    if cfg.schedule == "wsd":
+        factor = 1 - decayed
+    else:
+        factor = (1 + math.cos(math.pi * decayed)) / 2
+    return cfg.min_lr + factor * (cfg.learning_rate - cfg.min_lr)
 
 
-def _build_optimizer(model: Transformer, cfg: Settings) -> Optimizer:
+def build_optimizer(model: Transformer, cfg: Settings) -> Optimizer:
+    # Only matrices get weight decay. A group may also have an "lr_scale", which multiplies its learning rate.
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    groups = [  # a group's "lr_scale", if it has one, multiplies the schedule's rate
+    groups = [
         {"params": [weight for weight in trained if weight.dim() >= 2], "weight_decay": cfg.weight_decay},
         {"params": [weight for weight in trained if weight.dim() < 2], "weight_decay": 0.0},
     ]
+    betas = (cfg.beta1, cfg.beta2)
     if cfg.optimizer == "adamw" and not cfg.optimizer_args:
-        return torch.optim.AdamW(groups, cfg.learning_rate, (cfg.beta1, cfg.beta2), fused=True)
-    return optimizers.build_other_optimizer(model, groups, cfg)
+        return torch.optim.AdamW(groups, cfg.learning_rate, betas, fused=True)
+    if cfg.optimizer.lower() == "muon":
+        from extras.muon import build_muon
+
+        return build_muon(model, groups, vars(cfg))
+    return optimizers.build_torch_optimizer(cfg.optimizer, groups, cfg.learning_rate, betas, cfg.optimizer_args)
 
 
 def forward_batch(net: nn.Module, batch: Batch, cfg: Settings) -> Output:
-    """Training, evaluation and every check call the model through this: a teacher or noise on the input goes here.
-
-    `net.training` is true only in training. docs/code.md has an example.
-    """
+    """Training and evaluation both call the model here, so this is the place to add distillation or input noise."""
     return net(batch.tokens, batch.targets, batch.sources)
 
 
-def train(cfg: Settings, data: Data, run: Run, pace: Pace) -> None:
-    world, progress, forward = run.world, run.progress, partial(forward_batch, cfg=cfg)
-    dtype = devices.choose_dtype(cfg.dtype, world.device)
-    scaler = GradScaler(world.device.type, enabled=dtype == torch.float16)  # keeps small fp16 gradients from vanishing
+def autocast(device: torch.device, cfg: Settings) -> torch.autocast:
+    """Mixed precision: inside this context, matmuls run in 16 bits, unless the dtype is float32."""
+    dtype = devices.choose_dtype(cfg.dtype, device)
+    if dtype == torch.float32:
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, dtype)
 
-    # The model and the optimizer are built in the same way every time, and then given any stored state.
-    model, net = place_model(cfg, data, run, dtype, scaler)  # `net` is `model` over the processes, or compiled
-    if run.has_nothing_to_do(cfg):
-        return
-    optimizer = _build_optimizer(model, cfg)
-    optimizers.restore(optimizer, scaler, run.stored, cfg, world)
-    describe_run(cfg, model, data, dtype)
-    checks.check_before_training(model, forward, data, dtype, cfg)
-    progress.flops_per_token = progress.flops_per_token or checks.count_flops(model, forward, data)
-    net = warm_up(model, net, forward, data, dtype, progress.flops_per_token)
 
-    def evaluate_log_and_save(log: Log) -> None:
-        """Each if it is due. Weights that are broken, or that cheat, never replace a checkpoint."""
-        if cfg.dry_run:
-            return
-        scores = {}
-        if progress.evaluation_is_due(cfg):
-            checks.check_causal(model, forward, data, cfg)
-            with devices.autocast(world.device, dtype):
-                scores = evaluate(model, forward, data, progress.eval_rows, run.stop)
-            progress.record |= scores
-        log.write_if_due()
-        if progress.skipped_in_a_row >= cfg.max_skipped:
-            raise log.divergence()
-        if not (scores or run.save_is_due(cfg)):
-            return
-        if checks.is_healthy(model, forward, data, dtype):
-            if scores:  # counted only now, so that the best on disk is the best counted
-                progress.count_evaluation(scores["val_loss"])
-            checkpoint = {
-                "step": progress.step,
-                "model": model.state_dict(),
-                "settings": stored_settings(cfg),
-                "model_settings": list(asdict(model.config)),  # code that lacks one of these refuses the file
-                "probe": model.probe(),  # and so does code that computes something else
-                "tokenizer": data.tokenizer.state(),
-                "source": run.source,
-                # The rest is for resuming.
-                "optimizer": optimizer.state_dict(),
-                "scaler": scaler.state_dict(),
-                "progress": asdict(progress),
-                "data": data.state(progress.step),
-                "followed": cfg.followed,
-            }
-            run.save(cfg, checkpoint)
-        elif run.is_over(cfg):
-            raise log.divergence()
+def set_up_model(cfg: Settings, data: Data, base: Checkpoint | None) -> tuple[Transformer, nn.Module, float]:
+    """Return the model, the wrapped `net` that training calls, and the FLOPs per token. `base` is for a fine-tune."""
+    world = data.world
+    forward = partial(forward_batch, cfg=cfg)
+    memory.fit_micro_batches(vars(cfg), data)
 
-    with run.begin(cfg, data.tokenizer.fingerprint), Log(cfg, run, data, model) as log:
-        evaluate_log_and_save(log)  # where we start: a fine-tune's base, or a step whose evaluation was cut short
-        pace.start(max(world.gather(run.clock())))
-        while not run.is_over(cfg) and not (cfg.dry_run and pace.has_timed_enough):
-            began, lr = run.clock(), learning_rate_at(progress.step, cfg)
-            for group in optimizer.param_groups:
-                group["lr"] = lr * group.get("lr_scale", 1.0)
-            batches = data.batches(progress.step)
-            shares, scored_tokens = data.shares(batches)
-            devices.seed_dropout(world.device, cfg.seed, progress.step, world.rank)
+    # Rank 0 makes the initial weights. Both DDP and FSDP then copy them to the other ranks.
+    torch.manual_seed(cfg.seed)
+    model = build_initial_model(vars(cfg), base, world)
+    if 0 < cfg.sampled_softmax < cfg.vocab_size:
+        from extras.sampled_softmax import candidate_sampler
 
-            # The gradients of the step's mean objective.
-            net.zero_grad()
-            metrics: dict[str, Tensor | float] = defaultdict(float)  # each is logged as its mean over the processes
-            for batch, share in zip(batches, shares, strict=True):
-                with world.sharing_gradients(net, batch is batches[-1]):  # once a step, with the last pass
-                    with devices.autocast(world.device, dtype):
-                        output = forward_batch(net, batch, cfg)
-                    scaler.scale(output.objective * share).backward()
-                for name, value in {"loss": output.loss, "accuracy": output.accuracy, **output.terms}.items():
-                    metrics[name] += value.detach() * share
-            scaler.unscale_(optimizer)
-            metrics["grad_norm"] = optimizers.clip_gradients(optimizer, cfg.grad_clip)
+        model.sample_candidates = candidate_sampler(model, data, cfg.sampled_softmax)
 
-            # The update, unless something is not finite. All else that the processes must agree on rides along.
-            wants_to_stop = run.stop.is_asked or run.save_failed or data.error is not None
-            means = world.mean(metrics | {"scored": scored_tokens, "stop": wants_to_stop, "clock": run.clock()})
-            means["finite"] = (means["loss"] + means["grad_norm"]).isfinite().float()
-            read = devices.read_later(means)
-            if optimizers.step_is_safe(optimizer, means["finite"]):
-                optimizer.step()
-            scaler.update()
-            measured = read()  # the step's one wait, while the device is still busy with the optimizer
-            if not measured["finite"] and optimizers.only_fp16_overflowed(scaler, measured["loss"]):
-                continue  # the same step again, at a lower scale
-            progress.count_step(data.tokens_per_step, measured.pop("scored"), measured.pop("finite"))
-            if cfg.schedule == "averaged":
-                optimizers.average_weights(optimizer, progress.step, cfg.max_iters, cfg.decay_fraction)
+    net: nn.Module
+    if cfg.fsdp and world.is_distributed:
+        from extras.fsdp import shard_model
 
-            run.stop.is_agreed = measured.pop("stop") > 0
-            pace.lap(measured.pop("clock"))
-            vars(cfg).update(pace.corrections(cfg, progress.step))  # a budget's length, once, by the speed so far
-            log.step(measured | {"lr": lr}, run.clock() - began)
-            evaluate_log_and_save(log)
-        log.conclude(run.close(cfg))
+        net = model = shard_model(model, vars(cfg), world)
+    elif world.is_distributed:
+        net = DistributedDataParallel(model.to(world.device), gradient_as_bucket_view=True)
+        net.broadcast_buffers = False  # The loop does this after each step, for FSDP too.
+    else:
+        net = model.to(world.device)
+    if world.is_distributed:
+        # DDP regroups the gradients after its first pass, which changes their rounding. This keeps a resume exact.
+        timing.forward_backward(net, forward, data.example(1), autocast(world.device, cfg))
+
+    # Compiling takes a minute or more, which only a long run earns back. On auto, a failure is not an error.
+    flops_per_token = timing.count_flops(model, forward, data)
+    flops_per_rank = flops_per_token * data.tokens_per_step * cfg.max_iters / world.size
+    if devices.should_compile(cfg.compile, flops_per_rank, world.device):
+        with devices.compiler_fallback(insist=cfg.compile is True):
+            compiled: nn.Module = torch.compile(net, dynamic=False)  # type: ignore[assignment]
+            timing.trigger_compilation(compiled, forward, data, autocast(world.device, cfg))
+            net = compiled
+    return model, net, flops_per_token
+
+
+def measure_step(cfg: Settings, corpus: Corpus, seconds: float) -> timing.StepCost:
+    """Time a throwaway model for about `seconds`. A budget calls this for each model that it considers."""
+    data = Data(corpus, cfg)
+    model, net, flops_per_token = set_up_model(cfg, data, base=None)
+    optimizer = build_optimizer(model, cfg)
+    forward = partial(forward_batch, cfg=cfg)
+    step_seconds = timing.time_steps(net, optimizer, forward, data, autocast(data.world.device, cfg), seconds)
+    return timing.StepCost(step_seconds, flops_per_token * data.tokens_per_step)
+
+
+@torch.no_grad()
+def evaluate(model: Transformer, data: Data, cfg: Settings, run: Run) -> dict[str, float]:
+    """val_loss, train_loss and the other metrics, on the same rows every time. Empty if a stop interrupts it."""
+    metrics: dict[str, float] = {}
+    for split in ("val", "train"):
+        scores = Scores(data.world)
+        for batch in evaluation_batches(data, split, run.progress.eval_rows):
+            if data.world.any(run.stop.is_requested or data.error):
+                run.stop.is_agreed = True
+                return {}
+            with checks.evaluating(model), autocast(data.world.device, cfg):
+                scores.add(forward_batch(model, batch, cfg), batch)
+        metrics |= scores.of_split(split, data)
+    return metrics
 
 
 def main() -> None:
-    # One `cfg` from here on. A budget tries its models by calling `train` for silent dry runs.
-    cfg, data, run, pace = settle(Settings, train)
-    steps_left = cfg.max_iters - run.progress.step
-    train(cfg, data, run, pace)
-    run.world.leave()
-    if error := run.stop.error or data.error:  # which stopped the run, and has waited for its save
-        raise error
-    if cfg.dry_run and pace.laps:
-        project_run(data, steps_left, pace.step_seconds)
+    # Settings, ranks and data. A rank is one of the processes that torchrun starts, one for each GPU.
+    # Later sources of settings override earlier ones: defaults, the checkpoint, config files, flags.
+    given, launch = read_command(Settings)
+    world = join_ranks(devices.choose_device(launch.device), launch.timeout_minutes)
+    run = Run(launch, world)  # This looks in out_dir for a checkpoint to continue from.
+    settings, corpus = resolve_settings(Settings, given, run)
+    budget = None
+    if settings["budget_minutes"] or settings["budget_flops"]:
+        from extras.budget.planner import Budget
+
+        budget = Budget(Settings, corpus, run, measure_step)
+        settings = budget.choose_settings(settings, given)
+    cfg = build_config(Settings, settings, corpus)
+    data = corpus.data_loader(cfg, run.saved)
+    progress = run.progress  # The step, the tokens so far and the best val_loss. A resume restores them.
+    if not run.saved:
+        progress.eval_rows = cfg.eval_iters * cfg.batch_size  # A resume keeps this, so that its losses stay comparable.
+
+    def is_finished() -> bool:
+        is_out_of_patience = 0 < cfg.patience <= progress.evaluations_since_best
+        return progress.step >= cfg.max_iters or is_out_of_patience
+
+    if run.has_nothing_to_do(cfg, is_finished()):
+        return world.leave()
+
+    # The model and the optimizer. The scaler is only for float16, whose small gradients would round to zero.
+    model, net, progress.flops_per_token = set_up_model(cfg, data, run.base)
+    optimizer = build_optimizer(model, cfg)
+    optimizers.remember_options(optimizer)
+    is_float16 = devices.choose_dtype(cfg.dtype, world.device) == torch.float16
+    scaler = torch.amp.GradScaler(world.device.type, enabled=is_float16)
+    describe_run(vars(cfg), data, run, model)
+
+    # Catch the usual mistakes of an edited model, such as a layer that sees later tokens.
+    forward = partial(forward_batch, cfg=cfg)
+    guard = checks.ModelChecks(model, forward, data, autocast(world.device, cfg))
+    guard.check_before_training(cfg.check_causal)
+
+    # Resuming. To keep state of your own, such as an EMA of the weights, load it here and add it to checkpoint() below.
+    # The data loader has no state, because the rows of a step follow from the seed and the step number.
+    if run.saved:
+        saved = distribute_checkpoint(run.saved, model, optimizer, vars(cfg), world)
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        if saved["scaler"]:
+            scaler.load_state_dict(saved["scaler"])
+        run.check_model_is_unchanged(model)
+        del saved  # It holds a second copy of the weights.
+
+    if cfg.dry_run:
+        step_seconds = timing.time_steps(net, optimizer, forward, data, autocast(world.device, cfg), seconds=5)
+        report_dry_run(data, cfg.max_iters - progress.step, step_seconds)
+        return world.leave()
+
+    def checkpoint() -> Checkpoint:
+        return {
+            "step": progress.step,
+            "model": model.state_dict(),
+            "optimizer": optimizer.state_dict(),
+            "scaler": scaler.state_dict(),
+            "progress": asdict(progress),
+            "settings": stored_settings(cfg),
+            "tokenizer": data.tokenizer.state(),
+            "data": data.state(progress.step),  # fingerprints, so that a resume notices different data
+            "probe": model.probe(),  # a few logits, so that loading notices an edited model
+            "model_settings": list(asdict(model.config)),
+            "followed": cfg.auto_settings,
+        }
+
+    def evaluate_log_and_save() -> None:
+        # A fine-tune also evaluates its base model, at step 0, as the val_loss to beat.
+        is_base_model = progress.step == 0 and cfg.init_from != "scratch"
+        evaluation_is_due = progress.every(cfg.eval_interval) or is_finished() or is_base_model
+        scores = {}
+        if evaluation_is_due and not progress.is_evaluated:
+            if cfg.check_causal:
+                guard.check_causal()
+            scores = evaluate(model, data, cfg, run)
+        log.write_if_due(scores)
+
+        # Weights that are not finite never replace a good checkpoint.
+        if progress.skipped_in_a_row >= cfg.max_skipped:
+            raise log.divergence_error()
+        is_last_step = is_finished() or run.is_stopping
+        if scores or run.save_is_due(is_last_step):
+            if guard.weights_are_finite():
+                if scores:
+                    progress.count_evaluation(scores["val_loss"])
+                run.save(checkpoint())
+            elif is_last_step:
+                raise log.divergence_error()
+
+    with run.begin(cfg, data.tokenizer, checkpoint), Log(vars(cfg), run, data, model) as log:
+        evaluate_log_and_save()
+        while not is_finished() and not run.is_stopping:
+            started = run.clock()
+
+            # Set the learning rate.
+            lr = learning_rate_at(progress.step, cfg)
+            for group in optimizer.param_groups:
+                group["lr"] = lr * group.get("lr_scale", 1.0)
+
+            # Forward and backward over this rank's micro-batches, accumulating the gradients. Each micro-batch is
+            # weighted by its number of targets, so that the result is the mean over all targets of the step.
+            batches = data.batches(progress.step)
+            loss_weights, target_count = data.loss_weights(batches)
+            devices.seed_dropout(world.device, cfg.seed, progress.step, world.rank)
+            model.zero_grad()
+            metrics: dict[str, Tensor | float] = defaultdict(float)  # Whatever you add here is logged.
+            for batch, loss_weight in zip(batches, loss_weights, strict=True):
+                # DDP all-reduces the gradients in backward(). no_sync() skips that until the last micro-batch.
+                skip_sync = hasattr(net, "no_sync") and batch is not batches[-1]
+                with net.no_sync() if skip_sync else nullcontext():  # type: ignore[operator]
+                    with autocast(world.device, cfg):
+                        output = forward_batch(net, batch, cfg)
+                    scaler.scale(output.objective * loss_weight).backward()
+                for name, value in {"loss": output.loss, "accuracy": output.accuracy, **output.terms}.items():
+                    metrics[name] += value.detach() * loss_weight
+
+            # Clip the gradients.
+            scaler.unscale_(optimizer)
+            metrics["grad_norm"] = torch.nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
+
+            # One all-reduce averages the metrics and the stop flag, so that all ranks skip or stop together.
+            metrics["stop"] = run.stop.is_requested or data.error is not None
+            means = world.mean(metrics)
+            run.stop.is_agreed = means.pop("stop") > 0
+
+            # Update the weights, unless the loss or a gradient is not finite.
+            is_finite = math.isfinite(means["loss"]) and math.isfinite(means["grad_norm"])
+            if is_finite:
+                optimizer.step()
+            scaler.update()
+            if not is_finite and optimizers.lower_loss_scale(scaler, means["loss"]):
+                continue  # Only float16 overflowed, so the same step is repeated with a lower scale.
+            world.broadcast(model.buffers())  # If a buffer changes in training, every rank takes rank 0's.
+
+            progress.count_step(data.tokens_per_step, target_count, is_finite)
+            if cfg.schedule == "averaged":
+                optimizers.average_weights(optimizer, progress.step, cfg.max_iters, cfg.decay_fraction)
+            if budget:
+                # Once in a run, a budget adjusts max_iters to the measured speed.
+                vars(cfg).update(budget.correct_length(vars(cfg)))
+
+            log.record_step(means | {"lr": lr}, seconds=run.clock() - started)
+            evaluate_log_and_save()
+
+        # If a stop interrupted the last evaluation, the next command repeats it and finishes the run.
+        finished = is_finished() and progress.is_evaluated
+        if finished:
+            run.finish()
+        log.conclude(finished)
+    world.leave()
+    if data.error:  # A read error stopped the loop. It is raised only now that the checkpoint is saved.
+        raise data.error
 
 
 if __name__ == "__main__":

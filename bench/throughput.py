@@ -21,7 +21,7 @@ import train
 from bench.running import print_row, run, time_training
 from configurator import Count, Values, configure
 from parts import devices
-from parts.data.batches import Data
+from parts.batches import Corpus, Data
 from parts.data.datasets import open_dataset
 from parts.devices import peak_flops
 from parts.distributed import World
@@ -79,7 +79,7 @@ def _matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 def _loader_tokens_per_s(dataset: str, accumulation: int) -> float:
     cfg = train.Settings(dataset=dataset, block_size=256, batch_size=32, gradient_accumulation_steps=accumulation)
-    data = Data(*open_dataset(dataset), cfg, World(torch.device("cpu")))
+    data = Data(Corpus(*open_dataset(dataset), World(torch.device("cpu"))), cfg)
     began = time.perf_counter()
     tokens = sum(batch.tokens.numel() for step in range(300) for batch in data.read_step(step))
     return tokens / (time.perf_counter() - began)

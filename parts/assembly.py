@@ -81,8 +81,18 @@ def build_model(settings: Values, weights: dict[str, Tensor] | None = None, adde
 
 
 def load_weights(model: Transformer, weights: dict[str, Tensor]) -> None:
-    try:
-        model.load_state_dict(weights)
-    except RuntimeError as error:
-        detail = " ".join(str(error).partition("\n")[2].split())[:300]
-        raise UserError(f"the stored weights do not fit the model (was its code edited since?): {detail}") from None
+    check_weights_fit(model, weights)
+    model.load_state_dict(weights)
+
+
+def check_weights_fit(model: Transformer, weights: dict[str, Tensor]) -> None:
+    """Refuse stored weights whose names or shapes are not the model's."""
+    expected = model.state_dict()
+    problems = [f"{name} is missing" for name in expected if name not in weights]
+    for name, stored in weights.items():
+        if name not in expected:
+            problems.append(f"{name} is unexpected")
+        elif isinstance(stored, Tensor) and stored.shape != expected[name].shape:
+            problems.append(f"{name} has shape {tuple(stored.shape)}, not {tuple(expected[name].shape)}")
+    if problems:
+        raise UserError(f"the stored weights do not fit the model (was its code edited?): {'; '.join(problems[:4])}")

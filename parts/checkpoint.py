@@ -4,24 +4,17 @@ A file is read onto the CPU, checked for damage, and runs no code.
 """
 
 import errno
-import io
-import pickle
 import zipfile
-import zlib
-from collections import defaultdict
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from model import Transformer
 from parts.assembly import build_model, load_weights, model_settings, variant_names, variants_marked
 from parts.data.datasets import find_dataset, open_dataset
-from parts.errors import UserError, note
+from parts.errors import DamagedCheckpoint, UserError, note
 from parts.files import Checkpoint
 from parts.interop.huggingface import import_model
 from parts.interop.nanogpt import import_checkpoint
@@ -31,22 +24,14 @@ from parts.tokenizers.loading import load_tokenizer, tokenizer_to_store
 
 FORMAT = 3
 
-# What the .metadata of a folder of shards is made of. It is a pickle, and anything else in it could run code.
-_METADATA_CLASSES = {
-    "torch.distributed.checkpoint.metadata": (
-        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
-        *("TensorStorageMetadata", "ChunkStorageMetadata", "BytesStorageMetadata"),
-    ),
-    "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
-    "torch.serialization": ("_get_layout",),
-    "torch": ("Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))),
-    "pathlib": ("PosixPath", "WindowsPath"),
-    "pathlib._local": ("PosixPath", "WindowsPath"),
-}
-
-
-class DamagedCheckpoint(UserError):
-    pass
+# For `upgrade`: what earlier releases chose when it was not given, for any run, and for a budget or a fine-tune.
+_CHOSEN_FOR_ANY_RUN = ("block_size", "batch_size", "max_iters", "eval_interval", "warmup_iters", "shortlist", "copying")
+_CHOSEN_FOR_A_PLAN = (
+    *("n_layer", "n_head", "n_embd", "mlp_hidden", "tie_embeddings", "qk_norm", "rope_theta", "init_std", "dropout"),
+    *("gradient_accumulation_steps", "shift_windows", "sampled_softmax", "compile", "eval_iters"),
+    *("schedule", "decay_fraction", "min_lr", "learning_rate", "optimizer", "beta1", "beta2", "weight_decay"),
+    *("muon_lr", "muon_momentum", "muon_split"),
+)
 
 
 def load_model(
@@ -149,7 +134,11 @@ def read_checkpoint(path: Path, peek: bool = False, mapped: bool = False) -> Che
                 saved["probe"] = saved["probe"].clone()
             if peek:
                 return saved | {"model": None, "optimizer": None}
-            return _with_shards(saved) if "shards" in saved else saved
+            if "shards" in saved:
+                from extras.fsdp import read_shards
+
+                return read_shards(saved)
+            return saved
         except DamagedCheckpoint:
             if path.stat().st_mtime_ns == modified:  # or a run has saved again meanwhile, and removed those shards
                 raise
@@ -173,8 +162,20 @@ def upgrade(saved: Checkpoint) -> Checkpoint:
     """A checkpoint of any release, as this one would have written it. No other code knows of older formats."""
     if saved["format"] > FORMAT:
         raise UserError(f"{saved['file']} has format {saved['format']}, newer than this code's. Update wrenlm.")
-    if saved["format"] == FORMAT:
-        return saved
+    if saved["format"] < 3:
+        _upgrade_to_format_3(saved)
+    settings = saved["settings"]
+    if "chosen" not in saved:
+        # Which settings the program chose was not recorded, so list all that it may have chosen.
+        has_plan = settings.get("budget_minutes") or settings.get("budget_flops") or saved["source"]
+        saved["chosen"] = [*_CHOSEN_FOR_ANY_RUN, *(_CHOSEN_FOR_A_PLAN if has_plan else ())]
+        # These runs computed the whole softmax, whatever the setting said.
+        if any(settings.get(key) for key in ("z_loss", "logit_penalty", "shortlist")):
+            settings["sampled_softmax"] = 0
+    return saved | {"format": FORMAT}
+
+
+def _upgrade_to_format_3(saved: Checkpoint) -> None:
     settings, data = saved["settings"], saved.get("data", {})
     saved.setdefault("model_settings", list(takewhile(lambda key: key != "variants", settings)))
     source = saved.setdefault("source", None) or {}
@@ -195,58 +196,3 @@ def upgrade(saved: Checkpoint) -> Checkpoint:
     if len(data.get("places", ())) > 1 and data.get("whole_files", True):  # streams were dealt out in another way
         new_pass = [[max(place[0] for place in column) + 1, 0, 0, 0] for column in zip(*data["places"], strict=True)]
         data["places"] = [new_pass] * len(data["places"])
-    return saved | {"format": FORMAT}
-
-
-def checksum(path: Path) -> int:
-    total = 0
-    with open(path, "rb") as file:
-        while block := file.read(2**22):
-            total = zlib.crc32(block, total)
-    return total
-
-
-def _with_shards(saved: Checkpoint) -> Checkpoint:
-    """With the weights from the folder of shards, and for each tensor of the optimizer a function that reads it."""
-    folder = saved["file"].parent / saved["shards"]
-    try:
-        for name, expected in saved["checksums"].items():
-            if checksum(folder / name) != expected:
-                raise DamagedCheckpoint(f"{saved['file']} needs {folder / name}, which is damaged")
-        for name, read in _tensors_in(folder).items():
-            part, _, key = name.partition("/")
-            if part == "model":
-                saved["model"][key] = read()
-            else:
-                index, _, key = key.partition("/")
-                saved["optimizer"]["state"].setdefault(int(index), {})[key] = read
-    except FileNotFoundError as error:
-        raise DamagedCheckpoint(f"{saved['file']} needs {error.filename}, which is missing") from None
-    saved["model"] |= {name: saved["model"][twin] for name, twin in saved["tied"].items()}
-    return saved
-
-
-def _tensors_in(folder: Path) -> dict[str, Callable[[], Tensor]]:
-    """As torch.distributed.checkpoint stores them: each process's rows of a tensor, somewhere in one of the files."""
-    with open(folder / ".metadata", "rb") as file:
-        metadata = _MetadataOnly(file).load()
-    places = defaultdict(list)
-    for index, place in metadata.storage_data.items():
-        places[index.fqn].append((tuple(index.offset), Path(place.relative_path).name, place.offset, place.length))
-
-    def read(name: str) -> Tensor:
-        parts = []
-        for _, file_name, offset, length in sorted(places[name]):
-            with open(folder / file_name, "rb") as file:
-                file.seek(offset)
-                parts.append(torch.load(io.BytesIO(file.read(length)), map_location="cpu", weights_only=True))
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
-
-    return {name: partial(read, name) for name in places}
-
-
-class _MetadataOnly(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> object:
-        if name not in _METADATA_CLASSES.get(module, ()):
-            raise UserError(f"a sharded checkpoint asks for {module}.{name}, which is no part of one. It is not read.")
-        return super().find_class(module, name)

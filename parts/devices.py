@@ -5,19 +5,17 @@ import math
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from threading import Thread, main_thread
+from functools import cache
 
 import torch
-from torch import Tensor
 
 from parts.errors import UserError, note
 
 # Dense 16-bit TFLOP/s by part of the device's name. The first match counts.
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
-_SCHEDULER = Path("/proc/self/schedstat")  # Linux's; the second number is nanoseconds spent queueing for a CPU
+_WORTH_COMPILING = {"cpu": 3e14, "cuda": 5e15}  # A rank that does this many FLOPs earns back the time to compile.
 
 
 def choose_device(name: str) -> torch.device:
@@ -32,7 +30,6 @@ def choose_device(name: str) -> torch.device:
         raise UserError(f"device must be auto, cpu, mps, cuda or cuda:N, not {name!r}.")
     if kind == "cpu":
         keep_freed_memory("WORLD_SIZE" not in os.environ)  # a group may shard, and then frees whole models and blocks
-        give_way_when_busy()
         return torch.device("cpu")
     device = torch.device(kind, int(index or 0) + int(os.environ.get("LOCAL_RANK", 0)))
     if device.index >= (count := getattr(torch, kind).device_count()):
@@ -63,6 +60,7 @@ def _check_kernels(device: torch.device) -> None:
         ) from None
 
 
+@cache
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
@@ -87,19 +85,11 @@ def seed_dropout(device: torch.device, *keys: int) -> None:
         getattr(torch, device.type).manual_seed(seed)
 
 
-def read_later(scalars: dict[str, Tensor]) -> Callable[[], dict[str, float]]:
-    """Start bringing `scalars` to the host. The result waits for them, and not for work that is queued after this."""
-    values, arrived = torch.stack(list(scalars.values())), None
-    if values.is_cuda:
-        values, arrived = values.to("cpu", non_blocking=True), torch.cuda.Event()
-        arrived.record()
-
-    def read() -> dict[str, float]:
-        if arrived is not None:
-            arrived.synchronize()
-        return dict(zip(scalars, values.tolist(), strict=True))
-
-    return read
+def should_compile(setting: bool | str, flops: float, device: torch.device) -> bool:
+    """`setting` is train.py's `compile`, and `flops` is the work of one rank in the whole run."""
+    if setting == "auto":
+        return flops > _WORTH_COMPILING.get(device.type, math.inf)
+    return bool(setting)
 
 
 @contextmanager
@@ -147,36 +137,3 @@ def keep_freed_memory(keep: bool) -> None:
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(-4, 0 if keep else 65536)  # M_MMAP_MAX
         mallopt(-1, 2**30 if keep else 2**17)  # M_TRIM_THRESHOLD
-
-
-def give_way_when_busy() -> None:
-    """torch's waiting threads spin, which is fastest alone and ruinous beside other programs.
-
-    GNU's OpenMP all but stops spinning while it has more threads than there are CPUs. So when this process has to
-    queue for a CPU, it starts some idle OpenMP threads for a while. No result changes.
-    """
-    is_decided = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys()
-    if _SCHEDULER.exists() and torch.get_num_threads() > 1 and not is_decided:
-        Thread(target=_watch_the_queue).start()  # no daemon, since one that is inside torch at the exit aborts
-
-
-def _watch_the_queue() -> None:
-    while main_thread().is_alive():
-        before = _queued_seconds()
-        main_thread().join(0.25)
-        if _queued_seconds() - before > 0.1 and main_thread().is_alive():
-            for _ in range(len(os.sched_getaffinity(0)) // torch.get_num_threads()):
-                Thread(target=_hold_idle_threads).start()
-            main_thread().join(10)
-
-
-def _queued_seconds() -> float:
-    try:
-        return sum(int(file.read_text().split()[1]) for file in _SCHEDULER.parent.glob("task/*/schedstat")) / 1e9
-    except OSError:  # a thread has just ended
-        return math.nan
-
-
-def _hold_idle_threads() -> None:
-    torch.ones(2**20)  # large enough to start a team of threads, which lasts as long as this one
-    main_thread().join(10)

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from difflib import get_close_matches
@@ -17,6 +18,10 @@ from tqdm import tqdm
 
 class UserError(Exception):
     """Something the user can put right. The message gives the cause and the way out."""
+
+
+class DamagedCheckpoint(UserError):
+    """A file that cannot be read as a checkpoint. Another checkpoint of the run may still be intact."""
 
 
 def note(message: str) -> None:
@@ -41,6 +46,16 @@ def _explain(error: Exception) -> str | None:
     """The message for an error that is no bug of the program's."""
     if isinstance(error, UserError | OSError):
         return str(error)
+    if isinstance(error, ModuleNotFoundError) and "extras" in str(error.name).split("."):
+        # Where the whole folder is gone, only the import statement says which extra was wanted.
+        statement = traceback.extract_tb(error.__traceback__)[-1].line or ""
+        if wanted := re.search(r"extras(?:\.\w+)+", statement):
+            return f"this needs {wanted[0].replace('.', '/')}, which is missing. Restore it, or leave that feature out."
+    if isinstance(error, RuntimeError) and "Timed out waiting" in str(error):
+        return (
+            "another rank did not answer within --timeout_minutes. To find it, run `py-spy dump --pid PID` on every "
+            "rank while they wait: the one that hangs is at a different line from the others."
+        )
     if isinstance(error, MemoryError) or any(s in str(error) for s in ("out of memory", "can't allocate memory")):
         return (
             "out of memory. In training, lower --batch_size and raise --gradient_accumulation_steps by the same "

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-_FOLDERS = ("parts", "variants", "config")
+_FOLDERS = ("parts", "extras", "variants", "config")
 
 
 def _with_prefix(source: str, modules: list[str]) -> str:

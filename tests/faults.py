@@ -1,7 +1,7 @@
 """Things that go wrong inside a running script. Each becomes a config file, so it reaches torchrun's workers too."""
 
+import ctypes
 import itertools
-import json
 import os
 import pickle
 import resource
@@ -13,8 +13,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils._python_dispatch import TorchDispatchMode
 
 _numbers = itertools.count()
 
@@ -85,7 +83,6 @@ def run_out_of_memory():
 def die_once(marker):
     if not marker.exists():
         marker.touch()
-        time.sleep(1)  # for the last save to reach the disk
         send(signal.SIGKILL)
 
 
@@ -152,29 +149,6 @@ def die_at_a_rename(count, word):
     sys.addaudithook(audit)
 
 
-def note_waits(path):
-    """Keep in `path` the order of the optimizer's steps, and of the operations that would wait for a GPU."""
-    events, tolist = [], torch.Tensor.tolist
-    waiting = ("_local_scalar_dense", "nonzero", "masked_select", "bincount", "equal", "unique")
-
-    class Watcher(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            events.extend(name for name in waiting if name in str(function))
-            return function(*args, **kwargs or {})
-
-    def noted_tolist(tensor):
-        events.append("tolist")
-        return tolist(tensor)
-
-    def after_step(*_):
-        events.append("step")
-        path.write_text(json.dumps(events))
-
-    torch.Tensor.tolist = noted_tolist
-    register_optimizer_step_post_hook(after_step)
-    Watcher().__enter__()
-
-
 def count_compilations(path):
     """Keep in `path` the shape of the activations of each graph that rank 0 compiles."""
 
@@ -186,3 +160,36 @@ def count_compilations(path):
         return graph
 
     torch.compile = partial(torch.compile, backend=backend)
+
+
+def note_batch_sizes(path):
+    """Keep in `path` the rows of each batch that the model is given."""
+
+    def before_pass(module, inputs):
+        if type(module).__name__ == "Transformer":
+            with open(path, "a") as file:
+                print(len(inputs[0]), file=file)
+
+    torch.nn.modules.module.register_module_forward_pre_hook(before_pass)
+
+
+def obey_permissions():
+    """Even as root: on Linux, give up the capability to ignore them."""
+    if sys.platform == "linux" and os.geteuid() == 0:
+        header, sets = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+        libc = ctypes.CDLL(None)
+        assert libc.capget(header, sets) == 0
+        sets[0] &= ~2  # CAP_DAC_OVERRIDE
+        assert libc.capset(header, sets) == 0
+
+
+def die_at_a_change(count, folder):
+    """Just before the `count`th time that a file in `folder` is renamed or removed."""
+    seen = itertools.count(1)
+
+    def audit(event, arguments):
+        is_change = event in ("os.rename", "os.remove") and os.path.exists(arguments[0])
+        if is_change and str(folder) in str(arguments[0]) and next(seen) == count:
+            send(signal.SIGKILL)
+
+    sys.addaudithook(audit)

@@ -188,7 +188,7 @@ def assert_close_runs(one, other):
 
 def open_data(dataset, rank=0, size=1, **settings):
     """As one of `size` processes of a run would."""
-    from parts.data.batches import Data, count_windows
+    from parts.batches import Corpus, Data, count_windows
     from parts.data.datasets import open_blend
     from parts.distributed import World
     from train import Settings
@@ -197,8 +197,9 @@ def open_data(dataset, rank=0, size=1, **settings):
     cfg = Settings(dataset=dataset, **settings)
     tokenizer, sources = open_blend(list(dataset) if isinstance(dataset, dict) else [dataset])
     if cfg.epochs:
-        cfg.max_iters = -int(-cfg.epochs * sum(count_windows(each.train, cfg) for each in sources) // cfg.batch_size)
-    return Data(tokenizer, sources, cfg, World(torch.device("cpu"), rank, size))
+        rows = sum(count_windows(each.train, cfg.block_size, cfg.stride) for each in sources)
+        cfg.max_iters = -int(-cfg.epochs * rows // cfg.batch_size)
+    return Data(Corpus(tokenizer, sources, World(torch.device("cpu"), rank, size)), cfg)
 
 
 def randomised(model, seed=0):
@@ -213,7 +214,7 @@ def randomised(model, seed=0):
 def fork_with(folder, edits, file="model.py"):
     """A copy of the source, with each (old, new) of `edits` made in that file."""
     fork = folder / "fork"
-    for name in ("parts", "variants"):
+    for name in ("parts", "extras", "variants"):
         shutil.copytree(ROOT / name, fork / name)
     for path in ROOT.glob("*.py"):
         shutil.copy2(path, fork)

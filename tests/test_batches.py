@@ -10,11 +10,9 @@ import pytest
 import torch
 from helpers import assert_same_run, column, metrics, open_data, train
 
-from parts.assembly import build_model
-from parts.data.batches import _shuffled
+from parts.batches import _shuffled
 from parts.errors import UserError
-from parts.training.progress import StopRequest
-from parts.training.scoring import evaluate
+from parts.scoring import evaluation_batches
 
 
 def opened(dataset, rank=0, size=1, **settings):
@@ -156,6 +154,6 @@ def test_ten_billion_tokens_are_neither_read_at_the_start_nor_kept_in_memory(dat
 
 
 def test_evaluation_tells_the_model_each_rows_source(domains):
-    data, model, seen = opened(domains), build_model({"vocab_size": 330, "n_embd": 8, "n_layer": 1}), []
-    evaluate(model, lambda net, batch: seen.extend(batch.sources.tolist()) or net(*batch), data, 3, StopRequest(0))
+    batches = [batch for split in ("val", "train") for batch in evaluation_batches(opened(domains), split, 3)]
+    seen = [source for batch in batches for source in batch.sources.tolist()]
     assert seen == [0, 1, 2] * 2

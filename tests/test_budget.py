@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import faults
 import pytest
@@ -28,10 +29,13 @@ from helpers import (
 )
 
 from configurator import build
+from extras.budget import rule
+from extras.budget.planner import LengthCorrection, Times
 from parts.assembly import with_variant_settings
-from parts.training import budget as rule
-from parts.training.memory import activation_bytes, count_parameters, state_bytes
-from parts.training.pace import Pace, Timing
+from parts.distributed import World
+from parts.memory import activation_bytes, count_parameters, state_bytes
+from parts.progress import Progress
+from parts.recipe import TextSize
 from train import Settings
 
 BRIEF = {"budget_minutes": 0.8, "device": "cpu", "dtype": "float32"}  # on so little text it takes seconds
@@ -46,16 +50,18 @@ def little(dataset, tmp_path_factory):
 
 def situation(seconds=60, speed=1e11, tokens=1e12, **fixed):
     """`speed` is in FLOP/s, at six for a weight and a token."""
-    machine = {"processes": fixed.pop("processes", 1), "on_cpu": speed < 1e12, "memory": 8e10}
-    return rule.Situation(fixed, seconds, speed / 6, tokens, 50 * tokens, tokens / 100, 0, tokens / 4, 4096, **machine)
+    ranks, on_cpu = fixed.pop("processes", 1), speed < 1e12
+    text = TextSize(tokens, 50 * tokens, tokens / 100, 0, tokens / 4)
+    can_sample = on_cpu and "budget_minutes" in fixed
+    return rule.Situation({"vocab_size": 4096} | fixed, text, seconds, speed / 6, ranks, on_cpu, 8e10, can_sample)
 
 
 def seconds_of(cfg, s):
-    return tokens_of(cfg) * rule.matrix_weights(vars(cfg), s) / s.speed
+    return tokens_of(cfg) * rule.cost_per_token(vars(cfg)) / s.speed
 
 
 def settings_of(s):
-    return build(Settings, rule.choose(s) | s.fixed)
+    return build(Settings, rule.choose(s) | s.given)
 
 
 def tokens_of(cfg):
@@ -68,7 +74,6 @@ def test_the_rule_spends_the_time_on_a_model_that_grows_with_it(speed, processes
     for seconds in (20, 60, 900, 86_400):
         s = situation(seconds, speed, processes=processes)
         cfg = settings_of(s)
-        assert rule.choose(s).keys() == set(rule.CHOICES)
         assert seconds_of(cfg, s) == pytest.approx(seconds, rel=0.02)
         assert cfg.gradient_accumulation_steps % processes == 0 and cfg.max_iters > 50 and not cfg.qk_norm
         widths.append(cfg.n_embd)
@@ -90,8 +95,8 @@ def test_what_is_given_is_kept_and_the_rest_fits_around_it():
             continue
         s = situation(**one | other)
         cfg = settings_of(s)
-        assert not rule.choose(s).keys() & s.fixed.keys()
-        assert seconds_of(cfg, s) == pytest.approx(60, rel=0.4 if "max_iters" in s.fixed else 0.05), s.fixed
+        assert not rule.choose(s).keys() & s.given.keys()
+        assert seconds_of(cfg, s) == pytest.approx(60, rel=0.4 if "max_iters" in s.given else 0.05), s.given
 
 
 def test_little_text_is_regularised_and_not_repeated_without_end():
@@ -222,10 +227,15 @@ def test_a_larger_budget_goes_on_with_the_same_model_and_ends_better(dataset, tm
 
 def test_added_steps_are_corrected_too_although_the_rate_is_already_falling():
     cfg = build(Settings, {"max_iters": 400, "eval_interval": 0, "schedule": "wsd", "decay_fraction": 0.6})
-    pace = Pace(Timing(step=0.6), deadline=60, first_step=300)
-    for step in range(301, 400):
-        pace.lap(0.4 * (step - 300))  # faster than in the trial
-        vars(cfg).update(pace.corrections(cfg, step))
+    progress = Progress(step=300)
+    faster_than_in_the_trial = SimpleNamespace(
+        progress=progress, clock=lambda: 0.4 * (progress.step - 300), world=World(torch.device("cpu"))
+    )
+    correction, changes = LengthCorrection(faster_than_in_the_trial, Times(step=0.6), 60, math.inf, False), {}
+    while not changes and progress.step < 400:
+        progress.step += 1
+        changes = correction.after_step(vars(cfg))
+    vars(cfg).update(changes)
     assert 0.4 * (cfg.max_iters - 300) == pytest.approx(60, abs=2) and cfg.lr_decay_iters == cfg.max_iters
 
 
@@ -243,7 +253,6 @@ def test_the_softmax_is_sampled_only_where_that_buys_steps():
     assert is_sampled(budget_minutes=1) and not is_sampled(budget_flops=6e12)
     assert not is_sampled(budget_minutes=1, tokens=20_000)  # which ends early anyway
     assert not is_sampled(60, 3e13, budget_minutes=1)
-    assert not is_sampled(budget_minutes=1, curriculum=[(1, {"a": 1})])
 
 
 def test_less_memory_means_a_smaller_pass_and_then_a_smaller_model():
@@ -252,10 +261,10 @@ def test_less_memory_means_a_smaller_pass_and_then_a_smaller_model():
     assert plans[0]["n_embd"] == plans[1]["n_embd"] > plans[2]["n_embd"]
     assert plans[0]["batch_size"] > plans[1]["batch_size"]
     for variants, memory in itertools.product(("", "speedrun"), (2e8, 1e9, 4e9)):
-        s = replace(roomy, memory=memory, fixed={"variants": variants})
-        cfg = build(with_variant_settings(Settings, variants), rule.choose(s) | s.fixed)
-        state = state_bytes(count_parameters(cfg), cfg, 1)
-        assert state + activation_bytes(cfg, cfg.batch_size, torch.float32) < 0.8 * memory
+        s = replace(roomy, memory=memory, given={"variants": variants, "vocab_size": 4096})
+        cfg = build(with_variant_settings(Settings, variants), rule.choose(s) | s.given)
+        state = state_bytes(count_parameters(vars(cfg)), vars(cfg), 1)
+        assert state + activation_bytes(vars(cfg), cfg.batch_size, torch.float32) < 0.8 * memory
         assert cfg.qk_norm == (variants == "speedrun" and cfg.n_embd >= 256)
 
 

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from helpers import Process, column, metrics, open_data, run, saved, stories, train, wait_until, write_jsonl
 
 from model import IGNORE
+from parts.batches import Batch
 from parts.checkpoint import load_model
-from parts.data.batches import Batch
 from parts.data.datasets import open_dataset
 from parts.errors import UserError
 

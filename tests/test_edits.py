@@ -25,13 +25,14 @@ from helpers import (
     train,
 )
 
+from parts.assembly import build_model
 from parts.sampling import Sampler, Sampling
 from train import Settings
 
-HEAD = "        return self.head(hidden)"
+LOGITS = "        return logits\n"
 EDITS = {
-    "soft cap": [(HEAD, "        return 2 * (self.head(hidden) / 2).tanh()")],
-    "attention's scale": [("dropout, is_causal)", "dropout, is_causal, scale=1.0)")],
+    "soft cap": [(LOGITS, "        return 2 * (logits / 2).tanh()\n")],
+    "attention's scale": [("enable_gqa=True", "enable_gqa=True, scale=1.0")],
     "head bias": [("config.vocab_size, config.init_std)", "config.vocab_size, config.init_std, bias=True)")],
     "relu squared": [("F.silu(gate) * up", "F.relu(gate) ** 2 * up")],
     "residual scale": [
@@ -107,7 +108,7 @@ def test_an_edit_reaches_training_evaluation_and_sampling(dataset, stock, tmp_pa
     "edit",
     [
         ("return self.to_logits(self.hidden_states(Context(tokens, cache=cache)))", "{}.clamp(-30, 30)"),
-        ('targets.flatten(), reduction="none"', "{}, label_smoothing=0.1"),
+        ('labels.flatten(), reduction="none"', "{}, label_smoothing=0.1"),
     ],
     ids=["a clamp in logits() alone", "smoothing in the reported loss"],
 )
@@ -202,7 +203,7 @@ def test_an_edit_to_forward_batch_reaches_every_pass(dataset, tmp_path):
 
 def test_the_manuals_teacher_trains_and_is_logged(dataset, stock, tmp_path):
     example = (ROOT / "docs" / "code.md").read_text().split("```python\n")[1].partition("```")[0]
-    fork = fork_with(tmp_path, [("def train(", f"{example}\n\ndef train(")], "train.py")
+    fork = fork_with(tmp_path, [("def autocast(", f"{example}\n\ndef autocast(")], "train.py")
     shutil.copytree(stock, fork / "out" / "teacher")
     train(dataset, tmp_path / "run", root=fork, cwd=fork, eval_iters=0)
     assert column(tmp_path / "run", "loss")[0] == pytest.approx(column(stock, "loss")[0])
@@ -213,7 +214,7 @@ def test_the_manuals_teacher_trains_and_is_logged(dataset, stock, tmp_path):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_term_of_ones_own_is_evaluated_as_the_loss_is(dataset, tmp_path, ranks):
-    fork = fork_with(tmp_path, [("objective, terms = loss, {}", 'objective, terms = loss, {"double": 2 * loss}')])
+    fork = fork_with(tmp_path, [("        terms = {}\n", '        terms = {"double": 2 * loss}\n')])
     shown = train(dataset, tmp_path / "run", root=fork, ranks=ranks, max_iters=4).out.split("evaluated")[-1]
     for split in ("val", "train"):
         wanted = [2 * loss for loss in column(tmp_path / "run", f"{split}_loss")]
@@ -271,7 +272,7 @@ def test_a_variant_that_only_training_uses_is_not_built_for_sampling(dataset, tm
 
 def test_a_new_setting_is_one_line_and_code_without_it_refuses_the_run(dataset, tmp_path):
     setting = ("    qk_norm:", "    shift: float = 0.0  # added to the hidden states\n    qk_norm:")
-    fork = fork_with(tmp_path, [setting, (HEAD, "        return self.head(hidden + self.config.shift)")])
+    fork = fork_with(tmp_path, [setting, ("self.head(hidden)", "self.head(hidden + self.config.shift)")])
     train(dataset, out_dir := tmp_path / "run", root=fork, shift=-0.5, stop_after=6)
     assert "from step 4 of 12; that run is unfinished" in run("sample.py", root=fork, ckpt=out_dir).err
     run("train.py", root=fork, init_from=out_dir, dataset=dataset, out_dir=tmp_path / "tuned", max_iters=1)
@@ -303,3 +304,87 @@ def test_a_forks_setting_may_have_the_name_of_one_of_nanogpts(dataset, tmp_path)
     fork = fork_with(tmp_path, [("    qk_norm:", "    bias: bool = False  # as in GPT-2\n    qk_norm:")])
     train(dataset, tmp_path / "run", root=fork, bias=True, max_iters=1)
     assert saved(tmp_path / "run")["settings"]["bias"] is True
+
+
+def textbook_grad_norm(out_dir, weights_of):
+    """The first step's gradient norm, for an objective that weights each token's loss by weights_of(targets)."""
+    settings = saved(out_dir)["settings"]
+    (batch,) = open_data(**settings).read_step(0)
+    torch.manual_seed(settings["seed"])
+    model = build_model(settings)
+    loss = F.cross_entropy(model.logits(batch.tokens).mT, batch.targets, reduction="none")
+    (loss * weights_of(batch.targets)).mean().backward()
+    return torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
+
+
+def test_a_mask_by_position_sees_rows_and_positions_even_with_a_large_vocabulary(tmp_path):
+    (tmp_path / "text.txt").write_text("".join(map(chr, range(0x4E00, 0x4E00 + 8192))) * 3, "utf-8")
+    run("prepare.py", input=tmp_path / "text.txt", out_dir=tmp_path / "data", tokenizer="char", val_fraction=0.1)
+    fork = fork_with(tmp_path, [("objective = loss\n", "objective = loss * (torch.arange(targets.size(1)) >= 16)\n")])
+    train(tmp_path / "data", tmp_path / "run", root=fork, block_size=128, batch_size=16, max_iters=1)
+    expected = textbook_grad_norm(tmp_path / "run", lambda targets: torch.arange(128) >= 16)
+    assert column(tmp_path / "run", "grad_norm") == pytest.approx([expected], rel=1e-4)
+
+
+def test_a_hook_on_the_heads_gradient_applies_once(dataset, tmp_path):
+    line = "        if config.tie_embeddings:\n"
+    fork = fork_with(tmp_path, [(line, f"        self.head.weight.register_hook(lambda grad: 0.1 * grad)\n{line}")])
+    moments = []
+    for name, root in (("stock", ROOT), ("hooked", fork)):
+        train(dataset, tmp_path / name, root=root, tie_embeddings=False, grad_clip=0, max_iters=1, batch_size=300)
+        state = saved(tmp_path / name)["optimizer"]
+        moments.append(state["state"][state["param_groups"][0]["params"][-1]]["exp_avg"])
+    torch.testing.assert_close(moments[1], 0.1 * moments[0], atol=1e-9, rtol=1e-4)
+
+
+def manual_example(words):
+    blocks = (ROOT / "docs" / "code.md").read_text().split("```python\n")[1:]
+    return next(block.partition("```")[0] for block in blocks if words in block.partition("```")[0])
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_fork_saves_and_resumes_its_own_state_by_editing_train_py_alone(dataset, tmp_path, ranks):
+    create, load, update, store = [line.partition("  #")[0] for line in manual_example("ema").splitlines()]
+    anchors = {
+        "    if run.saved:\n": f"    {create}\n",
+        '        optimizer.load_state_dict(saved["optimizer"])\n': f"        {load}\n",
+        "            log.record_step(": f"            {update}\n",
+        '            "scaler": scaler.state_dict(),\n': f"            {store}\n",
+    }
+    fork = fork_with(tmp_path, [(anchor, added + anchor) for anchor, added in anchors.items()], "train.py")
+    for name, stop in (("whole", 0), ("parts", 5), ("parts", 9), ("parts", 0)):
+        train(dataset, tmp_path / name, root=fork, stop_after=stop, ranks=ranks)
+    whole, parts = saved(tmp_path / "whole"), saved(tmp_path / "parts")
+    torch.testing.assert_close(whole["ema"], parts["ema"], rtol=0, atol=0)
+    assert not torch.equal(whole["ema"][0], whole["model"]["embedding.weight"])
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_a_buffer_that_changes_in_training_is_the_same_on_all_ranks_and_resumes(dataset, tmp_path, fsdp):
+    slots = "        self.before_blocks = "
+    mixing = "        x = self.dropout(x)\n"
+    count = (
+        "        x = x + 0.01 * self.seen.sin()\n        if self.training:\n            self.seen += ctx.tokens.sum()\n"
+    )
+    fork = fork_with(
+        tmp_path, [(slots, f'        self.register_buffer("seen", torch.zeros(()))\n{slots}'), (mixing, mixing + count)]
+    )
+    logged = "            log.record_step("
+    same = "            assert len(set(world.gather(model.seen.item()))) == 1\n"
+    (fork / "train.py").write_text((ROOT / "train.py").read_text().replace(logged, same + logged))
+    for name, stop in (("whole", 0), ("parts", 5), ("parts", 0)):
+        train(dataset, tmp_path / name, root=fork, stop_after=stop, ranks=2, fsdp=fsdp)
+    assert column(tmp_path / "whole", "loss") == column(tmp_path / "parts", "loss")
+
+
+def test_a_budget_trains_a_forks_own_optimizer_and_prints_each_default_that_it_overrules(dataset, tmp_path):
+    line = '    if cfg.optimizer == "adamw" and'
+    lion = '    if cfg.optimizer == "lion":\n        return torch.optim.SGD(groups, cfg.learning_rate)\n'
+    fork = fork_with(
+        tmp_path, [(line, lion + line), ("weight_decay: Amount = 0.1", "weight_decay: Amount = 0.77")], "train.py"
+    )
+    said = run("train.py", root=fork, dataset=dataset, out_dir=tmp_path / "run", budget_flops=1e9, optimizer="lion").err
+    settings = saved(tmp_path / "run")["settings"]
+    assert settings["learning_rate"] == 1e-3 and settings["weight_decay"] != 0.77
+    for key in ("weight_decay", "n_layer", "n_embd", "batch_size", "schedule"):
+        assert f"--{key}={settings[key]}" in said

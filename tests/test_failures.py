@@ -3,7 +3,6 @@
 import os
 import pty
 import random
-import re
 import shutil
 import signal
 import subprocess
@@ -105,10 +104,10 @@ def test_under_nohup_a_hangup_changes_nothing(dataset, tmp_path):
 
 
 @pytest.mark.parametrize("hang", [[faults.hang], pytest.param([faults.send, signal.SIGSTOP], marks=pytest.mark.slow)])
-def test_a_hung_rank_is_named_and_the_others_give_up(dataset, tmp_path, hang):
+def test_the_other_ranks_give_up_on_a_hung_one_and_say_how_to_find_it(dataset, tmp_path, hang):
     fault = faults.during(tmp_path, [2], *hang, rank=1)
     first, _ = start_ranks(2, dataset, tmp_path / "run", fault, timeout_minutes=0.1)
-    assert first.wait(100).code == 1 and re.search(r"waiting for \d+ s: rank 1 on \S+ is at \w+.py, line", first.err)
+    first.is_refused("--timeout_minutes", "py-spy")
 
 
 @pytest.mark.parametrize("eval_interval", [0, 1])

@@ -81,11 +81,11 @@ def test_short_rows_leave_the_model_its_bases_context(dataset, small, tmp_path, 
     too_long.is_refused("context of 2048")
 
 
-def test_scoring_the_base_does_not_yet_replace_an_old_run(dataset, small, trained, tmp_path):
+def test_scoring_the_base_does_not_yet_delete_an_old_run(dataset, small, trained, tmp_path):
     train(dataset, tmp_path, max_iters=1)
-    before = snapshot(tmp_path)
+    before = (tmp_path / "latest.pt").read_bytes()
     doomed = {"learning_rate": 1e30, "max_skipped": 1, "eval_interval": 0}
     Process("train.py", "--overwrite", init_from=trained, dataset=small, out_dir=tmp_path, **doomed).is_refused(
         "diverged"
     )
-    assert snapshot(tmp_path) == before
+    assert (tmp_path / "set_aside" / "1" / "latest.pt").read_bytes() == before

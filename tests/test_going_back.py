@@ -1,9 +1,9 @@
 """Replacing a run, going back in one and branching from one, none of which may lose anything."""
 
+import itertools
 import os
 import shlex
 import shutil
-import signal
 
 import faults
 import pytest
@@ -12,16 +12,14 @@ from helpers import (
     Process,
     assert_same_run,
     column,
+    fork_with,
     metrics,
     run,
     saved,
     snapshot,
     start_training,
     train,
-    wait_until,
 )
-
-REQUEUED = {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": "1"}
 
 
 @pytest.fixture(scope="module")
@@ -48,11 +46,11 @@ def test_a_ruined_run_names_the_way_back_and_that_way_works(copy):
 
 def test_going_back_is_exact_and_later_checkpoints_are_not_picked_up(whole, copy):
     file = copy / "snapshot_00000004.pt"
-    assert "--resume" in run("train.py", resume_from=file, stop_after=6, env=REQUEUED).out
+    run("train.py", resume_from=file, stop_after=6)
     assert (saved(copy)["step"], saved(copy, "best.pt")["step"]) == (6, 4) and not (copy / "finished").exists()
     aside = {path.name for path in (copy / "set_aside" / "1").glob("*.pt")}
     assert aside == {"latest.pt", "best.pt", *(f"snapshot_{step:08d}.pt" for step in (4, 8, 12))} and file.exists()
-    assert "from step 6" in run("train.py", resume_from=file, env=REQUEUED).err
+    assert "from step 6" in run("train.py", resume_from=file).err
     assert_same_run(whole, copy)
 
 
@@ -77,23 +75,75 @@ def test_the_best_is_counted_afresh_when_val_loss_changes_its_meaning(dataset, d
     assert saved(tmp_path / "set_aside" / "1", "best.pt")["progress"]["best_loss"] == old_best
 
 
-def test_overwrite_keeps_the_old_run_until_the_new_one_has_saved(dataset, copy, tmp_path):
+def test_overwrite_deletes_the_old_run_only_when_the_new_one_has_finished(dataset, whole, copy):
     for name in ("snapshot_resnet.pt", "recent_ideas.pt", "mine.pt.tmp", "snapshot_00000001.pt"):
         torch.save({"weights": torch.ones(1)}, copy / name)
     mine = {name: (copy / name).read_bytes() for name in ("snapshot_resnet.pt", "recent_ideas.pt", "mine.pt.tmp")}
     (notes := copy / "code" / "20241225").mkdir()
     before = snapshot(copy)
-    start_training(dataset, copy, "--overwrite", learning_rate=1e30, max_skipped=2).is_refused("diverged")
-    killed = start_training(dataset, copy, "--overwrite", faults.during(tmp_path, [2], faults.hang), n_layer=1)
-    wait_until(lambda: "step 2/" in killed.out)
-    killed.send(signal.SIGKILL).wait()
+    start_training("mistyped", copy, "--overwrite").is_refused("mistyped")
+    start_training(dataset, copy, "--overwrite", init_std=1e30).is_refused("not finite")
     assert snapshot(copy) == before
 
-    train(dataset, copy, "--overwrite", n_layer=1, max_iters=6)
+    assert "kept in" in train(dataset, copy, "--overwrite", n_layer=1, max_iters=6, stop_after=5).err
+    assert_same_run(whole, copy / "set_aside" / "2")
+    assert "kept in" not in train(dataset, copy, n_layer=1, max_iters=6).err
     assert column(copy, "step") == list(range(1, 7)) and not list(copy.glob("snapshot_0*"))
     assert saved(copy, "best.pt")["settings"]["n_layer"] == 1 and "n_layer = 1" in (copy / "config.py").read_text()
-    assert {name: (copy / name).read_bytes() for name in mine} == mine
-    assert (copy / "set_aside" / "1" / "snapshot_00000001.pt").exists() and notes.exists()
+    assert {name: (copy / name).read_bytes() for name in mine} == mine and notes.exists()
+    assert os.listdir(copy / "set_aside") == ["1"] and (copy / "set_aside" / "1" / "snapshot_00000001.pt").exists()
+
+
+def test_an_overwrite_that_fails_says_where_the_old_run_is_and_the_next_one_leaves_it_there(dataset, whole, copy):
+    failed = start_training(dataset, copy, "--overwrite", learning_rate=1e30, max_skipped=2).is_refused("diverged")
+    assert f"kept in {copy / 'set_aside' / '1'}" in failed.err
+    train(dataset, copy, "--overwrite")
+    assert_same_run(whole, copy / "set_aside" / "1")
+
+
+def test_an_old_run_that_was_continued_where_it_was_set_aside_is_not_deleted(dataset, copy):
+    train(dataset, copy, "--overwrite", stop_after=2)
+    run("train.py", "--resume", out_dir=copy / "set_aside" / "1", max_iters=13)
+    train(dataset, copy)
+    assert saved(copy / "set_aside" / "1")["step"] == 13
+
+
+def test_the_same_command_continues_an_unfinished_run_with_or_without_overwrite(dataset, whole, copy):
+    same = {"dropout": 0.1, "snapshot_interval": 4}
+    assert "from step" not in train(dataset, copy, "--overwrite", **same, stop_after=3).err
+    assert "from step 3" in train(dataset, copy, "--overwrite", **same, stop_after=6).err
+    assert "from step 6" in train(dataset, copy, **same, stop_after=9).err
+    assert "from step 9" in train(dataset, copy, "--overwrite", **same).err
+    assert_same_run(whole, copy)
+    assert not (copy / "set_aside").exists()
+
+
+@pytest.mark.parametrize("what", ["setting", "left-out setting", "data", "code"])
+def test_overwrite_replaces_an_unfinished_run_that_differs_in_anything(dataset, domains, tmp_path, what):
+    data, out_dir = shutil.copytree(dataset, tmp_path / "data"), tmp_path / "run"
+    command = {"dataset": data, "out_dir": out_dir, "budget_flops": 2e9, "n_layer": 1, "device": "cpu"}
+    run("train.py", **command, stop_after=3)
+    assert "from step 3" in run("train.py", "--overwrite", **command, stop_after=4).err
+    if what == "setting":
+        command["seed"] = 1
+    elif what == "left-out setting":
+        del command["n_layer"]
+    elif what == "data":
+        shutil.rmtree(data)
+        shutil.copytree(domains, data)
+    else:
+        command["root"] = fork_with(tmp_path, [("import math\n", "import math  # edited\n")], "train.py")
+    assert "from step" not in run("train.py", "--overwrite", **command, stop_after=2).err
+    assert (saved(out_dir)["step"], saved(out_dir / "set_aside" / "1")["step"]) == (2, 4)
+
+
+def test_a_write_protected_run_can_be_branched_from(whole, copy, tmp_path):
+    for path in [copy, *copy.rglob("*")]:
+        path.chmod(0o555 if path.is_dir() else 0o444)
+    as_a_user = faults.at_start(tmp_path, faults.obey_permissions)
+    fork = fork_with(tmp_path, [("import math\n", "import math  # edited\n")], "train.py")
+    run("train.py", as_a_user, root=fork, resume_from=copy / "snapshot_00000008.pt", out_dir=tmp_path / "branch")
+    assert_same_run(whole, tmp_path / "branch")
 
 
 @pytest.mark.parametrize("settings", [{"stop_after": 2}, {"learning_rate": 30}], ids=str)
@@ -110,25 +160,48 @@ def test_a_stranger_of_the_same_step_is_not_taken_for_the_best_and_replaces_noth
     assert (copy / "set_aside" / "1" / "snapshot_00000012.pt").read_bytes() == (whole / "latest.pt").read_bytes()
 
 
-@pytest.mark.parametrize(("moves", "word"), [(1, "verdict"), (2, "set_aside"), (3, ".ready"), (0, "")])
-def test_going_back_and_its_new_rate_are_decided_together_or_not_at_all(whole, copy, tmp_path, moves, word):
-    kill = faults.at_start(tmp_path, faults.die_at_a_rename, moves, word)
-    if not moves:  # after the move, and before the next save
-        kill = faults.during(tmp_path, [1], faults.send, signal.SIGKILL)
-    assert Process("train.py", kill, resume_from=copy / "snapshot_00000004.pt", learning_rate=1e-5).wait().code == -9
-    run("train.py", "--resume", out_dir=copy)
-    if word == "verdict":
-        return assert_same_run(whole, copy)
-    assert column(copy, "step") == list(range(1, 13)) and max(column(copy, "lr")[4:]) <= 1e-5
-    assert any(saved(path.parent)["step"] == 12 for path in copy.glob("set_aside/*/latest.pt"))
+def kill_at_each_change(whole, tmp_path, start):
+    """Yields a copy of the run after each of the kills, up to the first that comes after the new run's first step."""
+    for count in itertools.count(1):
+        copy = shutil.copytree(whole, tmp_path / f"run{count}")
+        process = start(copy, faults.at_start(tmp_path, faults.die_at_a_change, count, copy)).wait()
+        assert process.code == -9
+        if "/12 | loss" in process.out:
+            assert count > 5
+            return
+        places = [copy, *copy.glob("set_aside/*")]
+        for file in whole.glob("*.pt"):
+            copies = [place / file.name for place in places if (place / file.name).exists()]
+            assert file.read_bytes() in [each.read_bytes() for each in copies], file
+        assert metrics(whole) in map(metrics, places)
+        yield copy
 
 
-@pytest.mark.parametrize("moves", [1, 3])
-def test_a_kill_while_one_run_replaces_another_loses_neither(dataset, copy, tmp_path, moves):
-    kill = faults.at_start(tmp_path, faults.die_at_a_rename, moves, ".ready")
-    assert start_training(dataset, copy, "--overwrite", kill, n_layer=1).wait().code == -9
-    assert "from step 4" in train(dataset, copy, n_layer=1).err
-    assert column(copy, "step") == list(range(1, 13)) and not list(copy.glob("snapshot_0*"))
+def test_a_kill_at_any_moment_of_going_back_loses_nothing_and_keeps_the_new_rate(whole, tmp_path):
+    def start(copy, *faults):
+        return Process("train.py", *faults, resume_from=copy / "snapshot_00000004.pt", learning_rate=1e-5)
+
+    outcomes = []
+    for copy in kill_at_each_change(whole, tmp_path, start):
+        outcomes.append(saved(copy)["step"])
+        if saved(copy)["step"] == 12:  # The old run is still in place.
+            start(copy).succeeds()
+        else:
+            run("train.py", "--resume", out_dir=copy)
+        assert column(copy, "step") == list(range(1, 13)) and max(column(copy, "lr")[4:]) <= 1e-5
+        assert saved(copy, "snapshot_00000008.pt")["settings"]["learning_rate"] == 1e-5
+    assert set(outcomes) == {4, 12}
+
+
+def test_a_kill_at_any_moment_of_overwriting_loses_neither_run(dataset, whole, tmp_path):
+    def start(copy, *faults):
+        return start_training(dataset, copy, "--overwrite", *faults, n_layer=1)
+
+    train(dataset, tmp_path / "new", n_layer=1)
+    for copy in kill_at_each_change(whole, tmp_path, start):
+        start(copy).succeeds()
+        assert_same_run(tmp_path / "new", copy)
+        assert not list(copy.glob("snapshot_0*.pt"))
 
 
 def test_another_programs_checkpoint_is_never_replaced(dataset, tmp_path):

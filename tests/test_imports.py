@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT
 
 # A file may use its own level and those below it. The files that lie loose in parts/ serve every level.
-LEVELS = [{"training", "interop"}, {"data"}, {"tokenizers", "text"}]
+LEVELS = [{"interop"}, {"data"}, {"tokenizers", "text"}]
 
 
 def module_name(path):

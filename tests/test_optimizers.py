@@ -3,10 +3,10 @@ import torch
 import transformers
 from helpers import assert_same_run, column, randomised, saved, start_training, train
 
+from extras.muon import Muon, orthogonalise, orthogonalise_squares
 from parts.assembly import build_model
 from parts.checkpoint import open_checkpoint
-from parts.training.muon import Muon, orthogonalise, orthogonalise_squares
-from train import Settings, _build_optimizer, learning_rate_at
+from train import Settings, build_optimizer, learning_rate_at
 
 
 @pytest.mark.parametrize("schedule", ["cosine", "wsd", "constant"])
@@ -101,7 +101,7 @@ def test_muon_follows_torchs_muon_and_adamw():
 @pytest.mark.parametrize("name", ["adamw", "muon", "SGD"])
 def test_every_parameter_is_in_one_group_and_only_matrices_decay(name):
     model = randomised(build_model({"n_embd": 32, "variants": "classic,hrm", "qk_norm": True}))
-    groups = _build_optimizer(model, Settings(optimizer=name)).param_groups
+    groups = build_optimizer(model, Settings(optimizer=name)).param_groups
     names = {weight: name for name, weight in model.named_parameters()}
     assert sorted(names[weight] for group in groups for weight in group["params"]) == sorted(names.values())
     for group in groups:

@@ -101,17 +101,6 @@ def test_resume_without_a_checkpoint_is_an_error(dataset, tmp_path):
     assert not (tmp_path / "nothing").exists()
 
 
-def test_overwrite_discards_unless_this_very_launch_began_the_run(dataset, half_done):
-    start_training("mistyped", half_done, "--overwrite").is_refused("mistyped")
-    launchers = {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": "1"}, {"TORCHELASTIC_ERROR_FILE": "/tmp/a/0/0/error.json"}
-    for env in launchers:  # the first attempt died before it began, the second replaces the run, the third goes on
-        assert "from step" not in train(dataset, half_done, "--overwrite", env=env, stop_after=1).err
-        assert "from step 1" in train(dataset, half_done, "--overwrite", env=env, stop_after=2).err
-    assert "from step" not in train(dataset, half_done, "--overwrite", env={"SLURM_JOB_ID": "7"}, stop_after=1).err
-    assert "without --overwrite" in train(dataset, half_done, "--overwrite", n_layer=1, stop_after=2).out
-    assert column(half_done, "step") == [1, 2] and not (half_done / "best.pt").exists()
-
-
 @pytest.mark.parametrize("name", ["config.py", "metrics.jsonl"])
 def test_another_programs_files_are_not_replaced(dataset, tmp_path, name):
     (tmp_path / name).write_text("seed = 1")

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_run, column, fork_with, run, saved, train
+from helpers import assert_same_run, column, fork_with, run, saved, start_training, stories, train, write_jsonl
 
+from extras.sampled_softmax import CandidateSampler, why_head_cannot_be_sampled
 from model import IGNORE
 from parts.assembly import build_model
 from parts.data.shards import Tokens
 from parts.distributed import World
-from parts.training.sampled_softmax import SampledSoftmax, can_be_sampled
 
 IDS, CANDIDATES = 200, 48
 ZIPF = 1 / torch.arange(1.0, IDS + 1) / (1 / torch.arange(1.0, IDS + 1)).sum()
@@ -23,9 +23,9 @@ def sampled_model(**settings):
     shape = {"vocab_size": IDS, "block_size": 16, "n_layer": 1, "n_embd": 8, "tie_embeddings": False}
     model = build_model(shape | settings)
     text = Tokens([ZIPF.multinomial(50_000, True).numpy()], SimpleNamespace(vocab_size=IDS, boundary_id=None))
-    cfg = SimpleNamespace(**shape, sampled_softmax=CANDIDATES)
+    cfg = SimpleNamespace(**shape)
     data = SimpleNamespace(cfg=cfg, train=[text], mixture=SimpleNamespace(shares=[1]), world=World(torch.device("cpu")))
-    model.score_tokens = SampledSoftmax(model, data)
+    model.sample_candidates = CandidateSampler(data, IDS, CANDIDATES)
     return model
 
 
@@ -47,30 +47,56 @@ def test_it_learns_the_true_probabilities_of_rare_ids_too_and_estimates_the_true
     assert estimated == pytest.approx(exact, abs=0.03)
 
 
-def test_the_head_always_gives_as_many_logits_however_many_targets_there_are():
-    model, widths = sampled_model(), []
-    model.head.register_forward_hook(lambda _, __, logits: widths.append(logits.size(-1)))
-    targets = torch.arange(192).view(12, 16)
+@pytest.mark.parametrize(("rows", "count"), [(2, CANDIDATES), (6, 84), (12, IDS)])
+def test_the_candidates_hold_every_target_and_some_other_ids(rows, count):
+    model, targets = sampled_model(), torch.arange(16 * rows).view(rows, 16)
     targets[0], targets[1, ::2] = IGNORE, IGNORE
-    losses = model.score_tokens(torch.randn(12, 16, 8), targets).loss
-    assert set(widths) == {CANDIDATES} and torch.equal(losses > 0, targets != IGNORE)
-    assert model.to_logits(torch.randn(8)).shape == (IDS,)
+    ids, chances, labels = model.sample_candidates(targets)
+    is_scored = targets != IGNORE
+    assert len(set(ids.tolist())) == len(ids) >= min(IDS, max(CANDIDATES, is_scored.sum() / 0.875))
+    assert len(ids) <= count and torch.equal(ids[labels[is_scored]], targets[is_scored]) and (chances > 0).all()
+    assert torch.equal(model.score_tokens(torch.randn(rows, 16, 8), targets).loss > 0, is_scored)
 
 
 @pytest.mark.parametrize(
     ("edit", "allows_it"),
     [
-        (lambda model, hidden: 5 * (model.head(hidden) / 5).tanh(), True),
-        (lambda model, hidden: model.head(hidden) + torch.zeros(IDS), False),
-        (lambda model, hidden: hidden @ model.head.weight.T, False),
-        (lambda model, hidden: model.head(hidden).log_softmax(-1), False),
+        (lambda logits: 5 * (logits / 5).tanh(), True),
+        (lambda logits: logits + torch.zeros(IDS), False),
+        (lambda logits: logits.log_softmax(-1), False),
     ],
 )
 def test_it_knows_the_edits_that_need_all_the_logits(edit, allows_it):
     model = sampled_model()
-    model.to_logits = lambda hidden: edit(model, hidden)
-    assert can_be_sampled(model) == allows_it
-    assert not can_be_sampled(sampled_model(z_loss=1e-4))
+    plain = model.to_logits
+    model.to_logits = lambda *arguments: edit(plain(*arguments))
+    assert (not why_head_cannot_be_sampled(model)) == allows_it
+    assert "z_loss" in why_head_cannot_be_sampled(sampled_model(z_loss=1e-4))
+
+
+def test_lora_on_conversations_is_refused_because_its_head_has_rows_of_its_own(trained, tmp_path):
+    chats = write_jsonl(tmp_path / "chats.jsonl", [{"prompt": "Go on.", "completion": tale} for tale in stories(30)])
+    run("prepare.py", input=chats, out_dir=tmp_path / "data", tokenizer=trained)
+    process = start_training(
+        tmp_path / "data", tmp_path / "run", init_from=trained, variants="lora", sampled_softmax=64
+    )
+    process.is_refused("lora", "--sampled_softmax=0")
+
+
+@pytest.mark.parametrize("z_loss", [0, 1e-4])
+def test_a_budget_chooses_it_only_for_a_head_that_allows_it(tmp_path, z_loss):
+    (tmp_path / "text.txt").write_text("".join(map(chr, range(0x4E00, 0x4E00 + 8192))) * 200, "utf-8")
+    run("prepare.py", input=tmp_path / "text.txt", out_dir=tmp_path / "data", tokenizer="char")
+    command = {"dataset": tmp_path / "data", "out_dir": tmp_path / "run", "device": "cpu", "stop_after": 1}
+    run("train.py", **command, budget_minutes=0.5, z_loss=z_loss)
+    assert saved(tmp_path / "run")["settings"]["sampled_softmax"] == (0 if z_loss else 1024)
+
+
+def test_an_objective_sees_token_ids_as_its_targets(dataset, tmp_path):
+    """No target has id 0, although some label does. So this objective is zero, unless it is given the labels."""
+    fork = fork_with(tmp_path, [("objective = loss\n", "objective = loss * (targets == 0)\n")])
+    train(dataset, tmp_path / "run", root=fork, sampled_softmax=64)
+    assert column(tmp_path / "run", "grad_norm") == [0] * 12
 
 
 def test_a_run_resumes_to_the_bit_costs_less_and_evaluates_exactly(dataset, tmp_path):
@@ -86,14 +112,13 @@ def test_a_run_resumes_to_the_bit_costs_less_and_evaluates_exactly(dataset, tmp_
     assert column(tmp_path / "exact", "flops")[-1] - column(tmp_path / "whole", "flops")[-1] == spared
 
 
-def test_a_forks_edit_trains_either_way(dataset, tmp_path):
-    settings, logits = {"sampled_softmax": 64, "max_iters": 2}, "return self.head(hidden)"
+def test_an_edit_to_the_logits_trains_or_is_refused(dataset, tmp_path):
+    settings, line = {"sampled_softmax": 64, "max_iters": 2}, "return logits\n"
     train(dataset, tmp_path / "stock", **settings)
-    for name, edit in (("scaled", " * 3"), ("shifted", " + torch.linspace(0, 3, self.config.vocab_size)")):
-        fork = fork_with(tmp_path / f"{name}_fork", [(logits, logits + edit)])
-        said = train(dataset, tmp_path / name, root=fork, **settings).err
-        assert ("not sampled" in said) == (name == "shifted")
-        assert column(tmp_path / name, "loss") != pytest.approx(column(tmp_path / "stock", "loss"), rel=0.01)
+    train(dataset, tmp_path / "scaled", root=fork_with(tmp_path / "a", [(line, "return logits * 3\n")]), **settings)
+    assert column(tmp_path / "scaled", "loss") != pytest.approx(column(tmp_path / "stock", "loss"), rel=0.01)
+    shifted = fork_with(tmp_path / "b", [(line, "return logits + torch.linspace(0, 3, self.config.vocab_size)\n")])
+    start_training(dataset, tmp_path / "shifted", root=shifted, **settings).is_refused("--sampled_softmax=0")
 
 
 @pytest.mark.parametrize("settings", [{"variants": "speedrun,mtp", "ngram_rows": 64}, {"fsdp": True}], ids=str)

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field, fields
 
 import pytest
 import torch
-from helpers import ROOT, Process, run
+from helpers import ROOT, Process, run, saved
 
 import prepare
 import train
@@ -192,3 +192,15 @@ def test_a_flag_that_a_later_config_file_overrides_gets_a_note(command_line, cap
     assert capsys.readouterr().err.splitlines() == [
         "--n_embd is overridden by config/42M.py, which sets 512. Put flags after config files."
     ]
+
+
+def test_a_setting_that_a_config_file_imports_counts(dataset, tmp_path):
+    (tmp_path / "half.py").write_text("from config.demo import learning_rate, beta1\nlearning_rate /= 2\n")
+    run("train.py", tmp_path / "half.py", dataset=dataset, out_dir=tmp_path / "run", max_iters=1, eval_iters=1)
+    settings = saved(tmp_path / "run")["settings"]
+    assert (settings["learning_rate"], settings["beta1"]) == (0.015, 0.6)
+
+
+def test_a_min_lr_above_the_learning_rate_is_refused(trained, tmp_path):
+    process = Process("train.py", trained / "config.py", learning_rate=1e-5, out_dir=tmp_path)
+    process.is_refused("min_lr (0.001) is above learning_rate (1e-05)", "--min_lr=auto")

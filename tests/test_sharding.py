@@ -23,9 +23,10 @@ from helpers import (
     wait_until,
 )
 
+from extras import fsdp
+from extras.fsdp import checksum
 from model import Transformer
-from parts import checkpoint
-from parts.checkpoint import checksum, open_checkpoint
+from parts.checkpoint import open_checkpoint
 
 
 def weights(out_dir):
@@ -62,7 +63,7 @@ def test_model_py_alone_says_how_to_open_it(sharded):
 def test_a_reader_whose_shards_are_removed_by_a_later_save_reads_that_save(sharded, tmp_path, monkeypatch):
     out_dir = shutil.copytree(sharded, tmp_path / "run")
     os.replace(out_dir / "snapshot_00000004.pt", out_dir / "best.pt")
-    old_shards, tensors_in = out_dir / saved(out_dir, "best.pt")["shards"], checkpoint._tensors_in
+    old_shards, tensors_in = out_dir / saved(out_dir, "best.pt")["shards"], fsdp._tensors_in
 
     def as_the_run_saves(folder):
         readers = tensors_in(folder)
@@ -71,7 +72,7 @@ def test_a_reader_whose_shards_are_removed_by_a_later_save_reads_that_save(shard
             shutil.rmtree(old_shards)
         return readers
 
-    monkeypatch.setattr(checkpoint, "_tensors_in", as_the_run_saves)
+    monkeypatch.setattr(fsdp, "_tensors_in", as_the_run_saves)
     assert open_checkpoint(str(out_dir / "best.pt"))["step"] == 8
 
 
@@ -110,8 +111,8 @@ def test_uneven_passes_with_other_optimizers_and_variants(domains, tmp_path, ran
 
 
 def test_a_run_moves_between_sharded_and_plain_and_between_process_counts(dataset, plain, tmp_path):
-    for ranks, fsdp, stop in ((1, False, 2), (2, True, 5), (3, True, 7), (2, False, 9), (1, False, 0)):
-        train(dataset, tmp_path, ranks=ranks, fsdp=fsdp, stop_after=stop)
+    for ranks, is_sharded, stop in ((1, False, 2), (2, True, 5), (3, True, 7), (2, False, 9), (1, False, 0)):
+        train(dataset, tmp_path, ranks=ranks, fsdp=is_sharded, stop_after=stop)
     assert_close_runs(plain, tmp_path)
     assert not os.listdir(tmp_path / "shards")
 

@@ -8,7 +8,7 @@ from helpers import randomised
 from model import Context
 from parts.assembly import build_model
 from parts.errors import UserError
-from train import Settings, _build_optimizer
+from train import Settings, build_optimizer
 
 pytest.importorskip("variants.speedrun")
 SHAPE = {"vocab_size": 67, "block_size": 40, "n_layer": 1, "n_head": 2, "n_embd": 32, "variants": "speedrun"}
@@ -87,7 +87,7 @@ def test_attention_looks_back_and_adds_the_tokens_values():
 
 def test_the_tables_get_their_own_adam_options():
     model = small(tie_embeddings=False)
-    groups = _build_optimizer(model, Settings(optimizer="muon")).param_groups
+    groups = build_optimizer(model, Settings(optimizer="muon")).param_groups
     options = {weight: (group.get("lr_scale", 1), group["eps"]) for group in groups for weight in group["params"]}
     assert sum(len(group["params"]) for group in groups) == len(options) == len(list(model.parameters()))
     assert options[model.before_blocks["ngrams"].bigrams.weight] == (3, 1e-4)

@@ -175,7 +175,7 @@ def test_files_of_unequal_size_are_shared_evenly(dataset, tmp_path):
     for number, part in enumerate(texts):
         write_jsonl(tmp_path / f"train-{number:02d}.jsonl", [{"text": text} for text in part])
     tokenizer, counts = open_dataset(str(dataset))[0], []
-    stream = streams._Stream(f"hf:{tmp_path}", tokenizer, Settings(), World(torch.device("cpu")))
+    stream = streams._Stream(f"hf:{tmp_path}", tokenizer, vars(Settings()), World(torch.device("cpu")))
     for rank in range(8):
         stream.world = World(torch.device("cpu"), rank, 8)
         stream.seek([0, 0, 0, 0])
@@ -214,7 +214,7 @@ def test_ranks_are_disjoint_skip_validation_and_go_round_again(sources, dataset,
 
     for rank in range(size):
         world = World(torch.device("cpu"), rank, size)
-        stream = streams._Stream(sources["web"], tokenizer, Settings(block_size=16), world)
+        stream = streams._Stream(sources["web"], tokenizer, vars(Settings(block_size=16)), world)
         held_out = stream.hold_out(300).val
         stream.seek([0, 0, 0, 0])
         ids = []
@@ -230,14 +230,15 @@ def test_the_processes_together_see_nearly_all_documents_in_one_pass(sources, da
     tokenizer, names, seen = open_dataset(str(dataset))[0], [sources["many"], sources["more"]], [[], []]
     cfg = Settings(dataset=dict(zip(names, weights, strict=True)), batch_size=batch_size, block_size=32, eval_iters=1)
     world = World(torch.device("cpu"))
-    opened = streams.open_streams(names, tokenizer, cfg, world, None)[1]
+    opened = streams.open_streams(names, tokenizer, vars(cfg), world, None)
     tokens = sum(len(tokenizer.encode(text)) + 1 for text in stories(400, 8))
     steps = int(0.9 * tokens / 32 / batch_size * sum(weights) / weights[1])  # nine tenths of a pass over the second
     for rank in range(size):
         world = World(torch.device("cpu"), rank, size)
-        for source in opened:
+        for source in opened.sources:
             source.stream.world = world
-        data = streams.StreamedData(tokenizer, opened, cfg, world, None)
+        opened.world = world
+        data = opened.data_loader(cfg, None)
         batches = [batch for step in range(steps) for batch in data.read_step(step)]
         for number, found in enumerate(seen):
             rows = [batch.tokens[(batch.sources == number) & (batch.targets[:, 0] >= 0)] for batch in batches]

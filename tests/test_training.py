@@ -94,7 +94,7 @@ def test_fp16_overflow_costs_no_step(dataset, tmp_path):
 
 @pytest.mark.slow
 def test_without_a_compiler_auto_goes_on_and_true_fails(dataset, reference, tmp_path):
-    (tmp_path / "long.py").write_text("from parts.training import placement\nplacement._WORTH_COMPILING['cpu'] = 0")
+    (tmp_path / "long.py").write_text("from parts import devices\ndevices._WORTH_COMPILING['cpu'] = 0")
     command = [sys.executable, ROOT / "train.py", tmp_path / "long.py", *flags(TINY | {"dataset": dataset})]
     env = os.environ | {"CXX": str(tmp_path / "missing"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     auto, insisting = (
@@ -200,7 +200,7 @@ def test_too_little_text_gets_advice(dataset, reference, tmp_path):
     process = train(
         tmp_path / "data", tmp_path / "run", max_iters=200, eval_interval=20, schedule="constant", log_interval=0
     )
-    assert "may be memorised" in process.err and "val_loss rests on" in process.err
+    assert "val_loss rests on" in process.err
     assert re.search("is memorising|far worse than the best", process.out)
 
 
@@ -238,8 +238,8 @@ def test_a_process_without_rows_takes_part_in_compiling(dataset, tmp_path):
 
 def test_a_run_that_waits_for_its_data_says_so_once(dataset, tmp_path):
     (tmp_path / "slow.py").write_text(
-        "import time\nfrom parts.data.batches import Data\nfrom parts.training import log\n"
-        "log._WAIT_WORTH_A_WORD, _read = 0.2, Data.read_step\n"
+        "import time\nfrom parts.batches import Data\nfrom parts import log\n"
+        "log._TOLERATED_WAIT, _read = 0.2, Data.read_step\n"
         "Data.read_step = lambda self, step: time.sleep(0.3) or _read(self, step)"
     )
     printed = train(dataset, tmp_path / "run", tmp_path / "slow.py", max_iters=4).out

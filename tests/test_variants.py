@@ -8,7 +8,7 @@ from helpers import assert_close_runs, assert_same_run, column, open_data, rando
 
 from model import Cache
 from parts.assembly import all_variants, build_model
-from parts.training.checks import check_before_training
+from parts.checks import ModelChecks
 
 # Settings that reach more of a variant's code than its defaults do.
 OPTIONS = {
@@ -85,7 +85,8 @@ def test_cached_decoding_equals_uncached(case):
 
 def test_it_passes_the_checks_that_training_makes(case, domains):
     model, data = randomised(small(case, vocab_size=330, n_source=3)), open_data(domains, block_size=80)
-    check_before_training(model, lambda net, batch: net(*batch), data, torch.float32, data.cfg)
+    checks = ModelChecks(model, lambda net, batch: net(*batch), data, torch.autocast("cpu", enabled=False))
+    checks.check_before_training(check_causal=True)
 
 
 def trained_on_one_batch(model, steps, bf16=False):

@@ -48,5 +48,5 @@ def test_weights_and_biases_hears_that_a_diverged_run_failed(dataset, tmp_path):
 def test_a_replacement_that_fails_leaves_the_old_runs_curves(dataset, tmp_path):
     train(dataset, tmp_path, tensorboard_log=True, max_iters=3)
     start_training(dataset, tmp_path, "--overwrite", tensorboard_log=True, learning_rate=1e30, max_skipped=2).wait()
-    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
-    assert [event.value for event in events] == pytest.approx(column(tmp_path, "loss"))
+    events = EventAccumulator(str(tmp_path / "set_aside" / "1" / "tensorboard")).Reload().Scalars("loss")
+    assert [event.value for event in events] == pytest.approx(column(tmp_path / "set_aside" / "1", "loss"))

@@ -4,11 +4,12 @@ import itertools
 import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from parts.data.batches import Batch, Data
+from configurator import Values
+from parts.batches import Batch, BatchSettings, Corpus, Data
 from parts.data.shards import Source, Tokens, token_type
 from parts.data.validation import Document
 from parts.distributed import World
@@ -17,9 +18,6 @@ from parts.files import Checkpoint
 from parts.text.documents import Chunk
 from parts.text.reading import Reader, Reading
 from parts.tokenizers.base import Tokenizer
-
-if TYPE_CHECKING:
-    from train import Settings
 
 _BLOCK_TOKENS = 2**17  # documents are shuffled within blocks of this size, which a resume can rebuild
 _BATCH_CHARS = 2**18  # are encoded at once
@@ -57,9 +55,10 @@ def _encoded(documents: Iterable[list[Chunk]], tokenizer: Tokenizer) -> Iterator
 class _Stream:
     """One process's share of one source, as an endless run of tokens."""
 
-    def __init__(self, name: str, tokenizer: Tokenizer, cfg: "Settings", world: World, commit: str = "") -> None:
-        self.name, self.tokenizer, self.cfg, self.world = name, tokenizer, cfg, world
-        self.reader = Reader(name, Reading(cfg.text_field), "train", commit)
+    def __init__(self, name: str, tokenizer: Tokenizer, settings: Values, world: World, commit: str = "") -> None:
+        self.name, self.tokenizer, self.world = name, tokenizer, world
+        self.seed, self.block_size = settings["seed"], settings["block_size"]
+        self.reader = Reader(name, Reading(settings["text_field"]), "train", commit)
         self.commit = self.reader.hub.commit if self.reader.hub else ""
         self.held_out: set[int] = set()
 
@@ -80,10 +79,10 @@ class _Stream:
                 sizes[split] += sum(len(chunk.text.encode()) for chunk in document)
             if min(counts.values()) > wanted_tokens:
                 break
-        if counts["train"] <= self.cfg.block_size:
+        if counts["train"] <= self.block_size:
             raise UserError(
                 f"{self.name} has {counts['train']} tokens of usable training text, and block_size needs "
-                f"{self.cfg.block_size + 1}. Check its subset and --text_field, or leave it out."
+                f"{self.block_size + 1}. Check its subset and --text_field, or leave it out."
             )
         train = Tokens([np.concatenate(tokens["train"])], self.tokenizer, sizes["train"])
         val = Tokens([np.concatenate(tokens["val"])], self.tokenizer, sizes["val"])
@@ -116,7 +115,7 @@ class _Stream:
     def _shares(self, epoch: int) -> list[_Share]:
         """The files are shuffled and laid end to end, and each process takes an equal stretch of their bytes."""
         rank, size, count = self.world.rank, self.world.size, len(self.reader.parts)
-        files = random.Random(f"{self.cfg.seed} {epoch}").sample(range(count), count)
+        files = random.Random(f"{self.seed} {epoch}").sample(range(count), count)
         if count < size:
             return [_Share(file, rank / size, (rank + 1) / size) for file in files]
         if size == 1 or not self.reader.hub:
@@ -142,7 +141,7 @@ class _Stream:
             found = bool(position or start)
             for index, share in list(enumerate(self._shares(epoch)))[position:]:
                 for block_start, documents in self._blocks_of(share, start):
-                    random.Random(f"{self.cfg.seed} {epoch} {index} {block_start}").shuffle(documents)
+                    random.Random(f"{self.seed} {epoch} {index} {block_start}").shuffle(documents)
                     yield [epoch, index, block_start], np.concatenate(documents)
                     found = True
                 start = 0
@@ -175,32 +174,41 @@ class StreamSource(Source):
     val_tokens: int
 
 
+class StreamedCorpus(Corpus):
+    is_streamed = True
+
+    def data_loader(self, cfg: BatchSettings, saved: Checkpoint | None) -> Data:
+        return StreamedData(self, cfg, saved)
+
+
 def open_streams(
-    names: list[str], tokenizer: Tokenizer | None, cfg: "Settings", world: World, saved: Checkpoint | None
-) -> tuple[Tokenizer, list[Source]]:
-    """A budget may yet change the batch and the context of `cfg`."""
+    names: list[str], tokenizer: Tokenizer | None, settings: Values, world: World, saved: Checkpoint | None
+) -> StreamedCorpus:
     if prepared := [name for name in names if not name.startswith("hf:")]:
         raise UserError(f"a blend is all streams or all prepared datasets, and {prepared[0]} is no hf: stream.")
-    if cfg.epochs or cfg.stride:
+    if settings["epochs"] or settings["stride"]:
         raise UserError("a stream has no known length, so it takes neither epochs nor stride. Use --max_iters.")
     if not tokenizer:
         raise UserError("streams need a --tokenizer: a .model file, a dataset, a run or a Hugging Face name.")
+
+    # A resumed run keeps its validation text, and the commit of each dataset.
     stored = saved["data"] if saved else {}
-    wanted = cfg.eval_iters * cfg.batch_size * cfg.block_size // len(names) or 100_000
+    val_tokens = settings["eval_iters"] * settings["batch_size"] * settings["block_size"] // len(names) or 100_000
+    val_tokens = stored.get("val_tokens", max(val_tokens, settings["block_size"] + 1))
     sources: list[Source] = []
     for name in names:
-        stream = _Stream(name, tokenizer, cfg, world, stored.get("commits", {}).get(name, ""))
-        if (agreed := world.gather(stream.commit)[0]) != stream.commit:  # it moved while the processes started
-            stream = _Stream(name, tokenizer, cfg, world, agreed)
-        sources.append(stream.hold_out(stored.get("val_tokens", max(wanted, cfg.block_size + 1))))
-    return tokenizer, sources
+        stream = _Stream(name, tokenizer, settings, world, stored.get("commits", {}).get(name, ""))
+        commit = world.gather(stream.commit)[0]
+        if commit != stream.commit:  # The dataset was updated while the ranks were starting.
+            stream = _Stream(name, tokenizer, settings, world, commit)
+        sources.append(stream.hold_out(val_tokens))
+    return StreamedCorpus(tokenizer, sources, world)
 
 
 class StreamedData(Data):
-    def __init__(
-        self, tokenizer: Tokenizer, sources: list[Source], cfg: "Settings", world: World, saved: Checkpoint | None
-    ) -> None:
-        super().__init__(tokenizer, sources, cfg, world)
+    def __init__(self, corpus: Corpus, cfg: BatchSettings, saved: Checkpoint | None) -> None:
+        super().__init__(corpus, cfg)
+        sources, world = corpus.sources, corpus.world
         streamed = [source for source in sources if isinstance(source, StreamSource)]
         self.streams, self.val_tokens = [source.stream for source in streamed], streamed[0].val_tokens
         stored = saved["data"] if saved else {}
@@ -216,15 +224,15 @@ class StreamedData(Data):
             stream.seek(place)
         self.places = {saved["step"] if saved else 0: everyone[world.rank]}  # by step, since reading runs ahead
 
-    def rotation(self, step: int) -> int:
+    def rank_offset(self, step: int) -> int:
         """A process reads only its own share of a source, so all must take turns at each source's rows.
 
         Turning by one at each step could fall in with the period of the weights. The golden ratio has none.
         """
         return int(step * _GOLDEN_RATIO % 1 * self.world.size)
 
-    def draw(self, source: int, first: int, end: int, mine: np.ndarray) -> np.ndarray:
-        return np.stack([self.streams[source].row(self.cfg.block_size + 1) for _ in range(mine.sum())])
+    def draw(self, source: int, first: int, end: int, is_mine: np.ndarray) -> np.ndarray:
+        return np.stack([self.streams[source].row(self.cfg.block_size + 1) for _ in range(is_mine.sum())])
 
     def read_step(self, step: int) -> list[Batch]:
         batches = super().read_step(step)

@@ -4,16 +4,20 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.adamw import adamw
 
-Group = dict[str, Any]  # as torch has them: "params", and options of any type
+from configurator import Values
+from model import Transformer
+from parts.devices import choose_dtype
+from parts.errors import UserError
+from parts.optimizers import Group
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -72,13 +76,34 @@ def _local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
+def build_muon(model: Transformer, groups: list[Group], settings: Values) -> "Muon":
+    """Split each of train.py's groups: Muon gets the linear layers but the head, and AdamW the other weights."""
+    if settings["optimizer_args"]:
+        raise UserError("muon takes no optimizer_args. Its settings are --muon_lr and --muon_momentum.")
+    layers = set(model.modules()) - set(model.head.modules())
+    matrices = {layer.weight for layer in layers if isinstance(layer, nn.Linear)}
+    # A variant may give an embedding table options of its own, which makes it a group by itself.
+    tables = {layer.weight: cast(Group, layer.adam_options) for layer in layers if hasattr(layer, "adam_options")}
+
+    for_muon, for_adamw, for_tables = [], [], []
+    for group in groups:
+        lr_scale = group.get("lr_scale", 1.0) * settings["muon_lr"] / settings["learning_rate"]
+        options = {"muon": True, "split": settings["muon_split"], "lr_scale": lr_scale}
+        others = [weight for weight in group["params"] if weight not in matrices]
+        for_muon.append(group | {"params": [weight for weight in group["params"] if weight in matrices]} | options)
+        for_adamw.append(group | {"params": [weight for weight in others if weight not in tables]})
+        for_tables += [group | {"params": [weight]} | tables[weight] for weight in others if weight in tables]
+    groups = [group for group in for_muon + for_adamw + for_tables if group["params"]]
+
+    # The orthogonalisation runs in bfloat16 where the device is fast at that.
+    dtype = torch.float32
+    if settings["dtype"] != "float32" and choose_dtype("auto", model.embedding.weight.device) == torch.bfloat16:
+        dtype = torch.bfloat16
+    return Muon(groups, settings["muon_momentum"], (settings["beta1"], settings["beta2"]), dtype)
+
+
 class Muon(torch.optim.Optimizer):
-    """Groups marked "muon" get Muon and the others AdamW, both with decoupled weight decay.
-
-    As in torch's fused optimizers, a `found_inf` of 1 makes a step do nothing, without a wait for the device.
-    """
-
-    found_inf: Tensor | None = None
+    """Groups marked "muon" get Muon and the others AdamW, both with decoupled weight decay."""
 
     def __init__(self, groups: list[Group], momentum: float, betas: tuple[float, float], dtype: torch.dtype) -> None:
         super().__init__(groups, {"momentum": momentum, "betas": betas, "eps": 1e-8, "muon": False, "fused": True})
@@ -111,22 +136,27 @@ class Muon(torch.optim.Optimizer):
         return [_local(self.state[weight][name]) for weight in weights]
 
     def _muon(self, weights: list[Tensor], group: Group) -> None:
-        """For matrices of one shape."""
-        (rows, columns), lr, momentum = weights[0].shape, group["lr"], group["momentum"]
+        """Update matrices of one shape together, as one batch."""
+        rows, columns = weights[0].shape
         gradients = torch.stack([_local(weight.grad) for weight in weights if weight.grad is not None])
-        go = gradients.new_ones(()) if self.found_inf is None else 1 - self.found_inf
-        gradients.masked_fill_(go == 0, 0)
+
+        # Nesterov momentum.
         stored = self._states(weights, "momentum")
-        averages = torch.stack(stored).lerp_(gradients, go * (1 - momentum))
+        averages = torch.stack(stored).lerp_(gradients, 1 - group["momentum"])
         torch._foreach_copy_(stored, averages.unbind())
-        nesterov = gradients.lerp_(averages, momentum)
+        updates = gradients.lerp_(averages, group["momentum"])
+
+        # Orthogonalise, with the matrices divided between the ranks.
         work = partial(orthogonalise_squares if group.get("split") else orthogonalise, dtype=self.dtype)
-        mesh = getattr(weights[0], "device_mesh", None)
-        directions = _in_shares(work, nesterov) if mesh is None else _on_shards(work, nesterov, rows, mesh)
-        updates = nesterov.copy_(directions).mul_(go * -lr * max(1, rows / columns) ** 0.5)
+        if hasattr(weights[0], "device_mesh"):
+            updates.copy_(_on_shards(work, updates, rows, weights[0].device_mesh))
+        else:
+            updates.copy_(_in_shares(work, updates))
+
         local_weights = [_local(weight) for weight in weights]
         if group["weight_decay"]:
-            torch._foreach_mul_(local_weights, 1 - go * lr * group["weight_decay"])
+            torch._foreach_mul_(local_weights, 1 - group["lr"] * group["weight_decay"])
+        updates *= -group["lr"] * max(1, rows / columns) ** 0.5
         torch._foreach_add_(local_weights, updates.unbind())
 
     def _adamw(self, weights: list[Tensor], group: Group) -> None:
@@ -138,7 +168,6 @@ class Muon(torch.optim.Optimizer):
             [],
             self._states(weights, "step"),
             fused=True,
-            found_inf=self.found_inf,
             beta1=group["betas"][0],
             beta2=group["betas"][1],
             lr=group["lr"],

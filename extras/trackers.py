@@ -4,55 +4,43 @@ import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
+from configurator import Values
 from parts.errors import import_extra, note
-from parts.training.run import Run, stored_settings
-
-if TYPE_CHECKING:
-    from train import Settings
+from parts.run import Run, stored_settings
 
 
 class _TensorBoard:
-    def __init__(self, cfg: "Settings", run: Run) -> None:
-        self.library = import_extra("torch.utils.tensorboard", "--tensorboard_log", package="tensorboard")
-        self.run, self.first_step, self.writer = run, run.progress.step, None
-        self.waiting: list[dict[str, float]] = []
+    def __init__(self, run: Run) -> None:
+        library = import_extra("torch.utils.tensorboard", "--tensorboard_log", package="tensorboard")
+        # purge_step hides the steps that a resumed run takes again.
+        self.writer = library.SummaryWriter(run.path / "tensorboard", purge_step=run.progress.step)
 
-    def write(self, *records: dict[str, float]) -> None:
-        self.waiting += records
-        if self.run.is_staged:  # the curves in the folder are still another run's
-            return
-        # purge_step hides the steps that are done again.
-        writer = self.writer or self.library.SummaryWriter(self.run.path / "tensorboard", purge_step=self.first_step)
-        for record in self.waiting:
-            for key in record.keys() - {"step"}:
-                writer.add_scalar(key, record[key], record["step"])
-        self.writer, self.waiting = writer, []
+    def write(self, record: dict[str, float]) -> None:
+        for key in record.keys() - {"step"}:
+            self.writer.add_scalar(key, record[key], record["step"])
 
     def close(self, failed: bool) -> None:
-        self.write()
-        if self.writer:
-            self.writer.close()
+        self.writer.close()
 
 
 class _WeightsAndBiases:
     """It gets the metrics and the settings, with each path cut to its last name, and nothing about the machine."""
 
-    def __init__(self, cfg: "Settings", run: Run) -> None:
-        wandb, id_file = import_extra("wandb", "--wandb_log"), run.current / "wandb_id"
+    def __init__(self, settings: Values, run: Run) -> None:
+        wandb, id_file = import_extra("wandb", "--wandb_log"), run.path / "wandb_id"
         if not (id_file.is_file() and id_file.read_text()):
             id_file.write_text(uuid.uuid4().hex[:12])
         private = wandb.Settings(x_disable_meta=True, disable_git=True, disable_code=True, console="off", host="wrenlm")
         self.run = wandb.init(
-            project=cfg.wandb_project,
-            name=cfg.wandb_run_name or run.path.resolve().name,
+            project=settings["wandb_project"],
+            name=settings["wandb_run_name"] or run.path.resolve().name,
             id=id_file.read_text(),
             resume="allow",
             dir=run.path,
             settings=private,
         )
-        self.run.config.update(_without_folders(stored_settings(cfg)), allow_val_change=True)
+        self.run.config.update(_without_folders(stored_settings(run.cfg)), allow_val_change=True)
         self.run.define_metric("*", step_metric="step")  # its own counter cannot go back, as a resume may
 
     def write(self, record: dict[str, float]) -> None:
@@ -71,14 +59,14 @@ def _without_folders(value: object) -> object:
 
 
 class Trackers:
-    def __init__(self, cfg: "Settings", run: Run) -> None:
+    def __init__(self, settings: Values, run: Run) -> None:
         self.active: dict[str, _TensorBoard | _WeightsAndBiases] = {}
-        if cfg.tensorboard_log:
+        if settings["tensorboard_log"]:
             with self._dropped_on_failure("tensorboard"):
-                self.active["tensorboard"] = _TensorBoard(cfg, run)
-        if cfg.wandb_log:
+                self.active["tensorboard"] = _TensorBoard(run)
+        if settings["wandb_log"]:
             with self._dropped_on_failure("wandb"):
-                self.active["wandb"] = _WeightsAndBiases(cfg, run)
+                self.active["wandb"] = _WeightsAndBiases(settings, run)
 
     def write(self, record: dict[str, float]) -> None:
         for name, tracker in list(self.active.items()):
