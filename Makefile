@@ -38,7 +38,7 @@ ifneq ($(or $(VENV_VERSION),unusable),$(call version,$(PYTHON)))
 endif
 
 .venv/installed: requirements.txt constraints.txt
-	$(PYTHON) parts/set_up.py
+	$(PYTHON) tools/set_up.py
 	$(INSTALL) -r requirements.txt
 	touch $@
 

@@ -19,18 +19,15 @@ from configurator import Count, configure
 from model import AUTO, IGNORE, Transformer
 from parts import devices
 from parts.checkpoint import model_of, open_checkpoint
-from parts.data.datasets import open_dataset
-from parts.data.scored_text import share_found, tokenize
-from parts.data.shards import Tokens
+from parts.datasets import open_dataset
 from parts.distributed import World
 from parts.errors import UserError, command, note, printable, run_script
-from parts.fast_decoding import speed_up_decoding
 from parts.files import Checkpoint
 from parts.memory import evaluation_rows
 from parts.scoring import Scores, text_batches
-from parts.text.reading import Reader, Reading
-from parts.tokenizers.base import Tokenizer
-from parts.tokenizers.loading import load_tokenizer, tokenizers_match
+from parts.shards import Tokens
+from parts.text import Reader, Reading
+from parts.tokenizer import Tokenizer, load_tokenizer, tokenizers_match
 
 
 @dataclass
@@ -103,6 +100,8 @@ def _open_splits(cfg: Settings, saved: Checkpoint, tokenizer: Tokenizer) -> list
 
 
 def _warn_if_trained_on(text: Tokens, saved: Checkpoint, tokenizer: Tokenizer) -> None:
+    from extras.scored_text import share_found
+
     trained_on: list[Tokens] = []
     for name in _own_datasets(saved):
         with suppress(UserError):  # the dataset need not be on this machine
@@ -170,19 +169,23 @@ def main() -> None:
     model = _model_for_windows(saved, cfg).to(world.device)
     tokenizer = load_tokenizer(**saved["tokenizer"])
     if cfg.int8:
+        from extras.fast_decoding import speed_up_decoding
+
         speed_up_decoding(model, int8=True)
 
     scores: dict[str, float] = {}
     tasks: dict[str, dict[str, float]] = {}
     with tempfile.TemporaryDirectory() as folder, devices.autocast(world.device, dtype):
         if cfg.input:
+            from extras.scored_text import tokenize
+
             tokens = tokenize(Reader(cfg.input, cfg), tokenizer, Path(folder, "tokens.bin"))
             _warn_if_trained_on(tokens, saved, tokenizer)
             scores = _score_texts(cfg, model, [tokens], world)
         elif cfg.scores_text:
             scores = _score_texts(cfg, model, _open_splits(cfg, saved, tokenizer), world)
         if cfg.tasks:
-            from parts.interop.tasks import score_tasks
+            from extras.tasks import score_tasks
 
             tasks = score_tasks(
                 model, tokenizer, cfg.tasks, cfg.task_dir, cfg.limit, cfg.batch_size, num_fewshot=cfg.num_fewshot

@@ -12,20 +12,19 @@ from pathlib import Path
 from typing import Literal
 
 from configurator import configure
+from extras.export import gguf_file, hf_folder, llama2c_file, with_code
+from extras.export.card import model_card
+from extras.export.common import Export, refuse
+from extras.export.reference import Proof, Reference
+from extras.huggingface.architecture import Architecture
+from extras.huggingface.weights import Weights, expected_shape, stacks, to_hf
 from model import Transformer
 from parts.assembly import import_variants, variant_names
 from parts.checkpoint import model_of, open_checkpoint
-from parts.errors import UserError, command, import_extra, note, run_script
-from parts.interop import export_code, export_gguf, export_hf, export_llama2c
-from parts.interop.architecture import Architecture
-from parts.interop.card import model_card
-from parts.interop.exporting import Export, refuse
-from parts.interop.hf_layout import Weights, expected_shape, stacks, to_hf
-from parts.interop.reference import Proof, Reference
-from parts.tokenizers.base import Tokenizer
-from parts.tokenizers.loading import load_tokenizer
+from parts.errors import UserError, command, import_optional, note, run_script
+from parts.tokenizer import Tokenizer, load_tokenizer
 
-_FORMATS = {"hf": export_hf, "gguf": export_gguf, "llama2c": export_llama2c}
+_FORMATS = {"hf": hf_folder, "gguf": gguf_file, "llama2c": llama2c_file}
 # In a Hugging Face folder, each of these would change the model that is loaded.
 _READ_BY_LOADERS = ["tokenizer.model", "wrenlm_tokenizer.json", "chat_template.jinja", "special_tokens_map.json"]
 _READ_BY_LOADERS += ["added_tokens.json", "adapter_config.json", "model.safetensors.index.json"]
@@ -104,7 +103,7 @@ def _write_as_known_architecture(
     proof.check_code(model, Reference(architecture, export.weights))
     _FORMATS[cfg.format].write(export, path)
     if cfg.format == "gguf" and cfg.ollama:
-        export_gguf.write_modelfile(export, path)
+        gguf_file.write_modelfile(export, path)
     written = _FORMATS[cfg.format].read(path)
     # llama.cpp has only the tanh form of GELU, which is about as far from the exact one as f16 is from f32.
     approximates = cfg.dtype == "f32" and written.architecture.exact_gelu != architecture.exact_gelu
@@ -112,10 +111,10 @@ def _write_as_known_architecture(
 
 
 def _write_with_code(cfg: Settings, model: Transformer, tokenizer: Tokenizer, variants: str, path: Path) -> float:
-    import_extra("transformers", "--with_code")
+    import_optional("transformers", "--with_code")
     proof = Proof(model, model.config.max_context)
-    export_code.write(model, _merge_variants(model, variants), tokenizer, cfg.dtype, path)
-    return proof.check_logits(export_code.logits_elsewhere(path, proof.tokens), cfg.dtype)
+    with_code.write(model, _merge_variants(model, variants), tokenizer, cfg.dtype, path)
+    return proof.check_logits(with_code.logits_elsewhere(path, proof.tokens), cfg.dtype)
 
 
 def _is_a_runs_or_datasets(target: Path, out: Path) -> bool:

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from configurator import configure
-from parts.comparing import Curve, Group, LoggedRun, group_by_seed, group_name, read_runs, table, tokenizers_differ
-from parts.errors import UserError, command, import_extra, note, run_script, suggest
+from extras.comparing import Curve, Group, LoggedRun, group_by_seed, group_name, read_runs, table, tokenizers_differ
+from parts.errors import UserError, command, import_optional, note, run_script, suggest
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -124,7 +124,7 @@ def _colours(count: int) -> list[str]:
 
 def _picture(groups: list[Group], metrics: list[str], x: str) -> "Figure":
     height = max(5.6, 1.5 * (len(metrics) - 1))
-    figure = import_extra("matplotlib.figure", "plot.py").Figure(figsize=(11, height), dpi=110, layout="constrained")
+    figure = import_optional("matplotlib.figure", "plot.py").Figure(figsize=(11, height), dpi=110, layout="constrained")
     large, *small = metrics
     panels = figure.subplot_mosaic([[large, large, metric] for metric in small] or [[large]], sharex=True)
     colours = _colours(len(groups))

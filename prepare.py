@@ -21,10 +21,18 @@ from pathlib import Path
 from tqdm import tqdm
 
 from configurator import Amount, Count, configure
-from parts.data.datasets import open_dataset
-from parts.data.encoding import Encoded, encode_all, encode_chunk
-from parts.data.validation import DEFAULT_FRACTION, Copies, Document, HoldOut, Survey, divide
-from parts.data.writer import (
+from parts import vocabulary
+from parts.datasets import open_dataset
+from parts.documents import Chunk
+from parts.encoding import Encoded, encode_all, encode_chunk
+from parts.errors import UserError, command, note, printable, run_script
+from parts.files import lock_folder
+from parts.holdout import DEFAULT_FRACTION, Copies, Document, HoldOut, Survey, divide
+from parts.hub import parse_name
+from parts.inputs import format_by_name
+from parts.text import Reader, Reading
+from parts.tokenizer import MAX_VOCAB, Tokenizer, tokenizers_match
+from parts.writer import (
     DATASET_FILE,
     Counts,
     Meta,
@@ -34,17 +42,6 @@ from parts.data.writer import (
     hash_files,
     unfinished_state,
 )
-from parts.errors import UserError, command, note, printable, run_script
-from parts.files import lock_folder
-from parts.text.documents import Chunk
-from parts.text.files import format_by_name
-from parts.text.hub import parse_name
-from parts.text.reading import Reader, Reading
-from parts.tokenizers import training
-from parts.tokenizers.base import MAX_VOCAB, Tokenizer
-from parts.tokenizers.chat import TEMPLATE_TEXT, reply_end_ids
-from parts.tokenizers.lengthmax import train_lengthmax
-from parts.tokenizers.loading import tokenizers_match
 
 
 @dataclass
@@ -67,8 +64,8 @@ class Settings(Reading):
 
     def __post_init__(self) -> None:
         is_sized = self.vocab_size is not None and self.tokenizer in ("bpe", "lengthmax")
-        if is_sized and not training.MIN_VOCAB <= (self.vocab_size or 0) <= MAX_VOCAB:
-            raise ValueError(f"vocab_size must be from {training.MIN_VOCAB} (all bytes) to {MAX_VOCAB} (uint16)")
+        if is_sized and not vocabulary.MIN_VOCAB <= (self.vocab_size or 0) <= MAX_VOCAB:
+            raise ValueError(f"vocab_size must be from {vocabulary.MIN_VOCAB} (all bytes) to {MAX_VOCAB} (uint16)")
         if not (self.val_fraction is None or 0 < self.val_fraction < 1 or self.val_input or self.val_split):
             raise ValueError("val_fraction must lie between 0 and 1, unless --val_input is given")
         if not (self.shard_tokens and self.tokenizer_sample_mb):
@@ -88,7 +85,7 @@ def _mention_idle_settings(cfg: Settings) -> None:
     idle = {"val_fraction": "validation text that is given"} if cfg.val_input else {}
     if cfg.tokenizer not in ("bpe", "lengthmax"):
         idle["vocab_size"] = f"--tokenizer={cfg.tokenizer}"
-    if cfg.tokenizer not in training.TRAINABLE:
+    if cfg.tokenizer not in vocabulary.TRAINABLE:
         idle["tokenizer_sample_mb"] = f"--tokenizer={cfg.tokenizer}"
     for key, reason in idle.items():
         if getattr(cfg, key) != getattr(Settings, key):
@@ -177,13 +174,21 @@ def _is_up_to_date(out_dir: Path, recipes: list[str], versions: dict[str, str], 
 
 def _train_tokenizer(cfg: Settings, survey: Survey, sample: list[str], for_conversations: bool) -> Tokenizer:
     if cfg.tokenizer == "char":
-        alphabet = survey.alphabet | set(TEMPLATE_TEXT if for_conversations else "")
+        alphabet = set(survey.alphabet)
+        if for_conversations:
+            from extras.chat.template import TEMPLATE_TEXT
+
+            alphabet.update(TEMPLATE_TEXT)
         # One long text has no use for a boundary.
-        return training.character_tokenizer(alphabet, with_boundary=survey.documents > 1 or for_conversations)
+        return vocabulary.character_tokenizer(alphabet, with_boundary=survey.documents > 1 or for_conversations)
     note(f"training a {cfg.tokenizer} tokenizer on {sum(map(len, sample)):,} characters")
-    train = training.train_bpe if cfg.tokenizer == "bpe" else train_lengthmax
+    train = vocabulary.train_bpe
+    if cfg.tokenizer == "lengthmax":
+        from extras.lengthmax import train_lengthmax
+
+        train = train_lengthmax
     if cfg.vocab_size is None:
-        return training.sized_to_text(train, sample, min(survey.chars, 4 * cfg.max_tokens or math.inf))
+        return vocabulary.sized_to_text(train, sample, min(survey.chars, 4 * cfg.max_tokens or math.inf))
     tokenizer = train(sample, cfg.vocab_size)
     if tokenizer.vocab_size < cfg.vocab_size:
         note(f"the text is too small for {cfg.vocab_size:,} ids: the vocabulary shrinks to {tokenizer.vocab_size:,}")
@@ -222,6 +227,8 @@ def _begin(cfg: Settings, readers: list[Reader], tokenizer: Tokenizer | None, wr
         sample = survey.training_sample(Copies(given.chunks()) if given else HoldOut(**state["hold_out"]))
         tokenizer = _train_tokenizer(cfg, survey, sample, reader.holds_conversations)
     if reader.holds_conversations:
+        from extras.chat.template import reply_end_ids
+
         reply_end_ids(tokenizer)  # refuses a tokenizer that cannot end a turn
     elif tokenizer.boundary_id is None and survey.documents > 1:
         note(
@@ -330,7 +337,7 @@ def main() -> None:
     _mention_idle_settings(cfg)
     readers = _open_inputs(cfg, out_dir)
     tokenizer = None
-    if cfg.tokenizer not in training.TRAINABLE:
+    if cfg.tokenizer not in vocabulary.TRAINABLE:
         from parts.checkpoint import existing_tokenizer  # with torch, which would triple each worker's memory
 
         tokenizer = existing_tokenizer(cfg.tokenizer)

@@ -9,18 +9,25 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 from configurator import Count, configure
 from parts import devices
 from parts.checkpoint import model_of, open_checkpoint
-from parts.errors import UserError, command, note, printable, run_script
-from parts.fast_decoding import speed_up_decoding
-from parts.generation import Chat, Generator
+from parts.errors import UserError, command, has_extra, note, printable, run_script
+from parts.generation import Generator
 from parts.sampling import Sampling
-from parts.tokenizers.loading import load_tokenizer
+from parts.tokenizer import load_tokenizer
 
-_Session = TypeVar("_Session", Generator, Chat)
+_State = TypeVar("_State")
+
+
+class _Session(Protocol[_State]):
+    """What the commands of an interactive session need. A Generator has it, and so has a Chat."""
+
+    def reset(self) -> None: ...
+    def state(self) -> _State: ...
+    def restore(self, state: _State) -> None: ...
 
 
 @dataclass
@@ -140,6 +147,8 @@ def _continue_text(generator: Generator, prompt: str, cfg: Settings) -> None:
 
 
 def _chat(generator: Generator, question: str, cfg: Settings) -> None:
+    from extras.chat.dialogue import Chat
+
     chat = Chat(generator, _read_text(cfg.system))
 
     def respond(text: str) -> None:
@@ -168,10 +177,14 @@ def main() -> None:
     is_a_run = "progress" in saved
     del saved  # it holds a second copy of the weights, and the optimizer's state
 
-    speed_up_decoding(model, cfg.int8, dtype)
-    on_cuda = device.type == "cuda"
+    use_cuda_graphs = False
+    if cfg.int8 or has_extra("fast_decoding"):
+        from extras.fast_decoding import speed_up_decoding
+
+        speed_up_decoding(model, cfg.int8, dtype)
+        use_cuda_graphs = device.type == "cuda"
     generator = Generator(
-        model, tokenizer, cfg, rows=cfg.num_samples, seed=cfg.seed, fixed_shapes=on_cuda, compile=cfg.compile
+        model, tokenizer, cfg, rows=cfg.num_samples, seed=cfg.seed, fixed_shapes=use_cuda_graphs, compile=cfg.compile
     )
     with devices.autocast(device, dtype):
         if cfg.chat:

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from configurator import Amount, Count, configure
 from model import ModelConfig
 from parts import devices
-from parts.data.datasets import open_dataset
+from parts.datasets import open_dataset
 from parts.errors import run_script
 
 if TYPE_CHECKING:

@@ -15,13 +15,13 @@ from bench.baseline import build_model
 from bench.running import print_row
 from bench.throughput import SHAPES
 from configurator import Count, configure
+from extras.fast_decoding import speed_up_decoding
 from model import ModelConfig, Transformer
 from parts import devices
 from parts.errors import run_script
-from parts.fast_decoding import speed_up_decoding
 from parts.generation import Generator
 from parts.sampling import Sampling
-from parts.tokenizers.characters import Characters
+from parts.tokenizer import Characters
 
 
 @dataclass

@@ -26,7 +26,7 @@ import torch
 from bench.running import ROOT, command, print_row
 from configurator import Amount, Count, configure
 from parts import devices
-from parts.errors import UserError, import_extra, note, run_script
+from parts.errors import UserError, import_optional, note, run_script
 
 TESTS = ROOT / "tests" / "on_device.py"
 _RUNNING: set[subprocess.Popen] = set()
@@ -169,7 +169,7 @@ def _describe(device: torch.device, dtype: str) -> str:
 
 def main() -> None:
     cfg, began = configure(Settings), time.monotonic()
-    import_extra("pytest", "gpu-check")
+    import_optional("pytest", "gpu-check")
     device = devices.choose_device(cfg.device)
     if device.type == "cpu" and cfg.device == "auto":
         raise UserError(f"the torch of {sys.executable} sees no GPU. To check the CPU: make gpu-check DEVICE=cpu")

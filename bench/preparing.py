@@ -10,7 +10,7 @@ import sentencepiece
 from bench.running import require_text, run
 from configurator import Count, configure
 from parts.errors import run_script
-from parts.text.reading import Reader, Reading
+from parts.text import Reader, Reading
 
 
 @dataclass

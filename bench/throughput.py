@@ -22,7 +22,7 @@ from bench.running import print_row, run, time_training
 from configurator import Count, Values, configure
 from parts import devices
 from parts.batches import Corpus, Data
-from parts.data.datasets import open_dataset
+from parts.datasets import open_dataset
 from parts.devices import peak_flops
 from parts.distributed import World
 from parts.errors import UserError, note, run_script

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from bench.running import metrics, print_row, require_text, run
 from configurator import Count, configure
-from parts.data.datasets import open_dataset
+from parts.datasets import open_dataset
 from parts.errors import run_script
-from parts.text.reading import Reader, Reading
+from parts.text import Reader, Reading
 
 
 @dataclass

@@ -14,7 +14,7 @@ from model import Cache
 from parts.assembly import all_variants
 from parts.checkpoint import load_model
 from parts.errors import run_script
-from parts.text.reading import Reader, Reading
+from parts.text import Reader, Reading
 
 _SWITCHES = dict.fromkeys(("rings", "controllers", "specialists", "fractal_seed"), True)
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from configurator import Values
-from parts.errors import import_extra, note
+from parts.errors import import_optional, note
 from parts.run import Run, stored_settings
 
 
 class _TensorBoard:
     def __init__(self, run: Run) -> None:
-        library = import_extra("torch.utils.tensorboard", "--tensorboard_log", package="tensorboard")
+        library = import_optional("torch.utils.tensorboard", "--tensorboard_log", package="tensorboard")
         # purge_step hides the steps that a resumed run takes again.
         self.writer = library.SummaryWriter(run.path / "tensorboard", purge_step=run.progress.step)
 
@@ -28,7 +28,7 @@ class _WeightsAndBiases:
     """It gets the metrics and the settings, with each path cut to its last name, and nothing about the machine."""
 
     def __init__(self, settings: Values, run: Run) -> None:
-        wandb, id_file = import_extra("wandb", "--wandb_log"), run.path / "wandb_id"
+        wandb, id_file = import_optional("wandb", "--wandb_log"), run.path / "wandb_id"
         if not (id_file.is_file() and id_file.read_text()):
             id_file.write_text(uuid.uuid4().hex[:12])
         private = wandb.Settings(x_disable_meta=True, disable_git=True, disable_code=True, console="off", host="wrenlm")

@@ -1,1 +1,1 @@
-"""What the scripts share, one job a file."""
+"""The core: what prepare.py, train.py and sample.py cannot run without."""

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 from model import IGNORE
-from parts.data.mixture import Mixture
-from parts.data.shards import Source, Tokens, unscored
 from parts.distributed import World
 from parts.errors import UserError
 from parts.files import Checkpoint
-from parts.tokenizers.base import Tokenizer
+from parts.mixture import Mixture
+from parts.shards import Source, Tokens, unscored
+from parts.tokenizer import Tokenizer
 
 _SHUFFLE_BLOCK = 4096  # An epoch's order is computed in blocks of this many rows.
 _PREFETCHED_STEPS = 4

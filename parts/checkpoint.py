@@ -4,6 +4,7 @@ A file is read onto the CPU, checked for damage, and runs no code.
 """
 
 import errno
+import json
 import zipfile
 from contextlib import suppress
 from itertools import takewhile
@@ -13,14 +14,11 @@ import torch
 
 from model import Transformer
 from parts.assembly import build_model, load_weights, model_settings, variant_names, variants_marked
-from parts.data.datasets import find_dataset, open_dataset
+from parts.datasets import find_dataset, open_dataset
 from parts.errors import DamagedCheckpoint, UserError, note
 from parts.files import Checkpoint
-from parts.interop.huggingface import import_model
-from parts.interop.nanogpt import import_checkpoint
-from parts.tokenizers.base import Tokenizer
-from parts.tokenizers.importing import import_tokenizer, read_tokenizer_file
-from parts.tokenizers.loading import load_tokenizer, tokenizer_to_store
+from parts.hub import hub_repo
+from parts.tokenizer import FILE_NAMES, Tokenizer, load_tokenizer, tokenizer_to_store
 
 FORMAT = 3
 
@@ -46,13 +44,22 @@ def open_checkpoint(name: str) -> Checkpoint:
     path = Path(name).expanduser()
     files = _files_at(path)
     if not files:
+        if not hub_repo(name) and not any(path.glob("*config.json")):
+            raise UserError(
+                f"there is no checkpoint at {name}. Name a run, a .pt file, or a Hugging Face model as hf:OWNER/NAME."
+            )
+        from extras.huggingface.models import import_model
+
         return import_model(name)
     for file in files:
         try:
             saved = read_checkpoint(file)
         except DamagedCheckpoint as error:
-            if theirs := import_checkpoint(file):
-                return theirs
+            content = _load(file, checked=True, mapped=False)
+            if isinstance(content, dict) and "model_args" in content:  # nanoGPT and llama2.c both write this key.
+                from extras.nanogpt.checkpoints import import_checkpoint
+
+                return import_checkpoint(file, content)
             if file == files[-1]:
                 raise
             note(f"{error}; trying the run's next checkpoint")
@@ -64,13 +71,38 @@ def open_checkpoint(name: str) -> Checkpoint:
 
 
 def existing_tokenizer(name: str) -> Tokenizer:
-    """A tokenizer's file, or that of a dataset or of any model."""
+    """The tokenizer of a dataset or of any model, or one in a file of its own."""
     path = Path(name).expanduser()
-    if path.is_file() and path.suffix != ".pt":
-        return read_tokenizer_file(path)
+    is_hugging_face_file = path.is_file() and path.name in ("tokenizer.json", "tokenizer_config.json")
+    if path.is_file() and path.suffix != ".pt" and not is_hugging_face_file:
+        return _read_tokenizer_file(path)
     if find_dataset(name):
         return open_dataset(name)[0]
-    return load_tokenizer(**open_checkpoint(name)["tokenizer"]) if _files_at(path) else import_tokenizer(name)
+    if _files_at(path) and not is_hugging_face_file:
+        return load_tokenizer(**open_checkpoint(name)["tokenizer"])
+    if not path.exists() and not hub_repo(name):
+        raise UserError(f"there is no tokenizer at {name}. Check the path, or name a Hub model as hf:OWNER/NAME.")
+    from extras.huggingface.files import import_tokenizer
+
+    # The files beside a tokenizer.json name its special tokens, so its whole folder is read.
+    return import_tokenizer(str(path.parent) if is_hugging_face_file else name)
+
+
+def _read_tokenizer_file(path: Path) -> Tokenizer:
+    """One of a dataset's tokenizer files, a sentencepiece model, or a JSON table of characters."""
+    kinds = {file_name: kind for kind, file_name in FILE_NAMES.items()}
+    if path.suffix != ".json" or path.name in kinds:
+        return load_tokenizer(kinds.get(path.name, "sentencepiece"), path.read_bytes())
+    try:
+        table = json.loads(path.read_bytes())
+        characters = {index: character for character, index in table.items() if len(character) == 1}
+        in_order = [characters[index] for index in range(len(table))]
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise UserError(
+            f'{path} is not a table of characters, such as {{"a": 0, "b": 1}}. '
+            "A Hugging Face tokenizer's file must be named tokenizer.json."
+        ) from None
+    return load_tokenizer("char", json.dumps(in_order).encode())
 
 
 def _files_at(path: Path) -> list[Path]:

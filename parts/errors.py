@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from difflib import get_close_matches
+from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
@@ -92,12 +93,17 @@ def run_script(main: Callable[[], None], should_print: Callable[[bool], bool] = 
     sys.exit(status)
 
 
-def import_extra(module: str, purpose: str, package: str = "") -> ModuleType:
+def import_optional(module: str, purpose: str, package: str = "") -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
         package = package or module.split(".")[0]
         raise UserError(f"{purpose} needs {package} ({error}). Install it with: pip install {package}") from None
+
+
+def has_extra(name: str) -> bool:
+    """Whether extras/NAME.py is still there, for a speed-up that is used by default."""
+    return (Path(__file__).parents[1] / "extras" / f"{name}.py").is_file()
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

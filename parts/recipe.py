@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from configurator import Values
 from parts.assembly import variant_names
 from parts.batches import Corpus
-from parts.data.conversations import context_for
-from parts.data.mixture import Mixture
+from parts.conversations import context_for
+from parts.mixture import Mixture
 
 FINE_TUNE_EPOCHS = 3
 FINE_TUNE_EVALUATIONS = 10  # Its best weights may come early.

@@ -27,7 +27,7 @@ from parts.distributed import World
 from parts.errors import DamagedCheckpoint, UserError, note
 from parts.files import Checkpoint, lock_folder, replacing
 from parts.progress import Clock, Progress, StopRequest
-from parts.tokenizers.base import Tokenizer
+from parts.tokenizer import Tokenizer
 
 _T = TypeVar("_T")
 Once = Annotated[_T, "once"]  # This kind of setting belongs to one command, so checkpoints do not store it.

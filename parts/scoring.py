@@ -8,9 +8,9 @@ import numpy as np
 
 from model import IGNORE, Output
 from parts.batches import Batch, Data
-from parts.data.shards import Tokens
 from parts.distributed import World
 from parts.errors import UserError
+from parts.shards import Tokens
 
 
 def evaluation_batches(data: Data, split: str, rows: int) -> Iterator[Batch]:

@@ -14,18 +14,17 @@ from configurator import Values, build, check, defaults_of, marked, read_argumen
 from parts import assembly, recipe
 from parts.batches import Corpus, Data, count_windows
 from parts.checkpoint import existing_tokenizer, refuse_unknown_settings
-from parts.data.datasets import open_blend
+from parts.datasets import open_blend
 from parts.errors import UserError, command, note
 from parts.files import Checkpoint
-from parts.interop.nanogpt import translate
 from parts.run import Run
-from parts.tokenizers.base import Tokenizer
-from parts.tokenizers.chat import Message, encode_conversation
-from parts.tokenizers.loading import load_tokenizer, tokenizer_to_store, tokenizers_match
+from parts.tokenizer import load_tokenizer, tokenizer_to_store, tokenizers_match
 
 _Settings = TypeVar("_Settings")  # train.py's Settings, which a fork may have edited
 BUDGETS = ("budget_minutes", "budget_flops")
 _ONLY_NANOGPTS = ("always_save_checkpoint", "decay_lr", "bias", "eval_only", "backend")
+# nanoGPT's config/train_gpt2.py counts on nanoGPT's default shape. Any two of these values give that file away.
+_NANOGPTS_TRAIN_GPT2 = {"wandb_project": "owt", "wandb_run_name": "gpt2-124M", "lr_decay_iters": 600_000}
 _LITTLE_TEXT = 20_000  # From fewer tokens than this, a new model learns no language.
 
 
@@ -39,8 +38,13 @@ def read_command(schema: type[_Settings]) -> tuple[Values, _Settings]:
     if given.get("init_from") == "resume":
         del given["init_from"]
         given["resume"] = True
-    unknown = [key for key in _ONLY_NANOGPTS if key in given and key not in known]
-    given = translate(given, [key for key in unknown if not _variant_with(key)])  # A variant may have a `bias` too.
+    # A fork or a variant may have a setting of its own with one of nanoGPT's names.
+    nanogpt_keys = [key for key in _ONLY_NANOGPTS if key in given and key not in known and not _variant_with(key)]
+    is_train_gpt2 = sum(given.get(key) == value for key, value in _NANOGPTS_TRAIN_GPT2.items()) >= 2
+    if nanogpt_keys or (is_train_gpt2 and not given.keys() >= {"n_layer", "n_head", "n_embd", "block_size"}):
+        from extras.nanogpt.flags import translate
+
+        given = translate(given, nanogpt_keys)
     if given.get("resume_from"):
         given.setdefault("out_dir", str(Path(given["resume_from"]).parent))
         given["resume"] = True
@@ -150,7 +154,10 @@ def _add_checkpoint_and_data(schema: type, given: Values, run: Run) -> tuple[Val
         note(f"vocab_size comes from the dataset and is {vocab_size}; prepare.py's --vocab_size sets it")
     settings |= {"vocab_size": vocab_size, "n_source": len(corpus.sources)}
     if "chat_tokens" in with_defaults and "chat_tokens" not in settings:  # The variant lora trains these ids.
-        settings["chat_tokens"] = _ids_of_chat_template(corpus.tokenizer)
+        with suppress(ModuleNotFoundError):  # Without extras/chat there is no template.
+            from extras.chat.template import special_ids_of_template
+
+            settings["chat_tokens"] = special_ids_of_template(corpus.tokenizer)
     return settings | {key: with_defaults[key] for key in BUDGETS}, corpus
 
 
@@ -341,7 +348,7 @@ def _open_corpus(settings: Values, run: Run) -> Corpus:
 
     corpus: Corpus
     if any(name.startswith("hf:") for name in names):
-        from parts.data.streams import open_streams
+        from extras.streams import open_streams
 
         corpus = open_streams(names, named_tokenizer or stored_tokenizer, settings, run.world, run.saved)
     elif settings["text_field"]:
@@ -361,15 +368,6 @@ def _open_corpus(settings: Values, run: Run) -> Corpus:
     holds_conversations = any(source.train.holds_conversations for source in corpus.sources)
     corpus.tokenizer = tokenizer_to_store(corpus.tokenizer, stored_tokenizer, holds_conversations)
     return corpus
-
-
-def _ids_of_chat_template(tokenizer: Tokenizer) -> list[int]:
-    """The special tokens that the chat template writes."""
-    with suppress(UserError):  # Not every tokenizer can encode a conversation.
-        exchange = [Message(role="user", content="?"), Message(role="assistant", content="!")]
-        ids, _ = encode_conversation(tokenizer, exchange)
-        return sorted(set(ids.tolist()) & set(tokenizer.special_ids.values()))
-    return []
 
 
 def _mention_little_text(corpus: Corpus) -> None:

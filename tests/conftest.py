@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 
 # Set before torch is imported, here and in every process that the tests start.
@@ -15,7 +16,19 @@ import torch  # noqa: E402
 
 pytest.register_assert_rewrite("helpers")
 
-from helpers import STARTED, run, stories, train, write_jsonl, write_text  # noqa: E402
+from helpers import ROOT, STARTED, run, stories, train, write_jsonl, write_text  # noqa: E402
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Some tests of the core also try it with an extra, such as Muon. In a fork that has deleted that, they skip."""
+    try:
+        return (yield)
+    except Exception as error:
+        missing = re.search(r"(?:this needs |No module named ')extras[./]?(\w*)", str(error))
+        if missing and not any(ROOT.glob(f"extras/{missing[1]}*")):
+            pytest.skip(f"extras/{missing[1]} has been deleted")
+        raise
 
 
 @pytest.fixture(autouse=True)

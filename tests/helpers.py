@@ -189,7 +189,7 @@ def assert_close_runs(one, other):
 def open_data(dataset, rank=0, size=1, **settings):
     """As one of `size` processes of a run would."""
     from parts.batches import Corpus, Data, count_windows
-    from parts.data.datasets import open_blend
+    from parts.datasets import open_blend
     from parts.distributed import World
     from train import Settings
 

@@ -70,7 +70,7 @@ def users_folder(tmp_path):
 def site(tmp_path_factory):
     """A fork, with a file that imports in every way, installed from a git URL. pip builds the wheel on the way."""
     fork, site = tmp_path_factory.mktemp("fork"), tmp_path_factory.mktemp("site")
-    for folder in ("parts", "variants", "config"):
+    for folder in ("parts", "extras", "variants", "config", "tools"):
         shutil.copytree(ROOT / folder, fork / folder)
     for file in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md", ROOT / ".gitignore"]:
         shutil.copy(file, fork)

@@ -9,8 +9,6 @@ from helpers import ROOT, randomised
 from torch.utils.flop_counter import FlopCounterMode
 
 from model import IGNORE, Cache, ModelConfig, Transformer, attend
-from parts.interop.architecture import Architecture
-from parts.interop.hf_layout import to_hf
 
 SHAPES = [
     {},
@@ -29,6 +27,9 @@ def small(**settings):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_logits_and_gradients_match_transformers(shape):
+    from extras.huggingface.architecture import Architecture
+    from extras.huggingface.weights import to_hf
+
     model, tokens = small(**shape), torch.randint(96, (2, 80))
     cfg = model.config
     family = "Qwen3" if cfg.qk_norm else "Mistral" if cfg.window else "Llama"

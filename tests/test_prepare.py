@@ -32,8 +32,8 @@ from helpers import (
 )
 
 import prepare
-from parts.data import validation
-from parts.data.datasets import FORMAT, open_dataset
+from parts import holdout
+from parts.datasets import FORMAT, open_dataset
 from parts.errors import UserError
 
 
@@ -119,7 +119,7 @@ def prepared(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize("lengths", [[400] + [1] * 24, [100] * 30, [1] * 300, [300, 200] + [1] * 500, [9] * 200])
 @pytest.mark.parametrize("listed", [20_000, 250])
 def test_validation_is_about_its_fraction_of_long_and_short_documents(prepared, tmp_path, monkeypatch, lengths, listed):
-    monkeypatch.setattr(validation, "_LISTED", listed)
+    monkeypatch.setattr(holdout, "_LISTED", listed)
     documents = [" ".join(stories(length, seed)) for seed, length in enumerate(lengths)]
     train, val, _ = prepared(input=write_text(tmp_path / "a.txt", documents), val_fraction=0.05, vocab_size=300)
     assert len("".join(train + val)) == len("".join(documents)) and not set(train) & set(val)
@@ -129,7 +129,7 @@ def test_validation_is_about_its_fraction_of_long_and_short_documents(prepared, 
 
 @pytest.mark.parametrize("most", [2**21, 40])
 def test_copied_passages_are_left_out_of_training_wherever_they_begin(prepared, tmp_path, monkeypatch, most):
-    monkeypatch.setattr(validation, "_MOST_PASSAGES", most)
+    monkeypatch.setattr(holdout, "_MOST_PASSAGES", most)
     text = " ".join(stories(3000))
     copied = [text[1001:4000], text[260_003:265_000], text[-20_001:]]  # the second lies across two chunks
     texts = {"input": write_text(tmp_path / "a.txt", [text]), "val_input": write_text(tmp_path / "v.txt", copied)}

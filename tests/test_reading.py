@@ -13,9 +13,9 @@ import pyarrow.parquet
 import pytest
 from helpers import stories
 
+from parts import inputs, records
 from parts.errors import UserError
-from parts.text import files, records
-from parts.text.reading import Reader, Reading
+from parts.text import Reader, Reading
 
 DOCUMENTS = [
     *stories(5),
@@ -313,7 +313,7 @@ def test_text_that_was_split_into_words_is_read_only_when_named(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.json", "a.json.gz"])
 def test_a_json_document_beyond_the_limit_is_refused_with_the_way_to_json_lines(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(files, "MAX_JSON_BYTES", 100_000)
+    monkeypatch.setattr(inputs, "MAX_JSON_BYTES", 100_000)
     (tmp_path / name).write_bytes((gzip.compress if name.endswith("gz") else bytes)(FILES["wrapped.json"]))
     with pytest.raises(UserError, match="one JSON document of over.*JSON Lines"):
         read(tmp_path / name)

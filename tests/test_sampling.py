@@ -1,5 +1,3 @@
-import copy
-import json
 import os
 import random
 import subprocess
@@ -14,11 +12,10 @@ from model import Cache
 from parts.assembly import build_model
 from parts.checkpoint import load_model
 from parts.errors import UserError
-from parts.fast_decoding import speed_up_decoding
 from parts.generation import Generator
 from parts.sampling import Sampler, Sampling, candidates
-from parts.tokenizers.loading import load_tokenizer
-from parts.tokenizers.training import train_bpe
+from parts.tokenizer import load_tokenizer
+from parts.vocabulary import train_bpe
 
 
 def probabilities(logits, **settings):
@@ -105,68 +102,11 @@ def test_state_can_be_stored_restored_and_reset(trained, tmp_path):
     assert text_of(greedy, 50) == text
 
 
-def test_fast_linear_layers_equal_plain_ones(monkeypatch):
-    monkeypatch.setattr("parts.fast_decoding._one_row_uses_one_core", lambda: True)
-    model = randomised(build_model({"variants": "classic", "n_embd": 256, "n_layer": 1, "vocab_size": 515}))
-    for int8, tolerance in ((False, 1e-4), (True, 0.04)):
-        speed_up_decoding(fast := copy.deepcopy(model), int8)
-        assert not isinstance(fast.head, torch.nn.Linear)
-        for length in (1, 5, 40):
-            tokens = torch.randint(515, (1, length))
-            assert (fast.logits(tokens) - model.logits(tokens)).norm() < tolerance * model.logits(tokens).norm()
-
-
-class CappedLinear(torch.nn.Linear):
-    def forward(self, x):
-        return super().forward(x).tanh()
-
-
-@pytest.mark.parametrize("speed_up", [{}, {"int8": True}, {"dtype": torch.bfloat16}], ids=str)
-@pytest.mark.parametrize("edit", ["subclass", "bias", "hook", "pre-hook", "own forward", "to_logits"])
-def test_an_edited_head_survives_the_speed_ups(monkeypatch, capsys, edit, speed_up):
-    monkeypatch.setattr("parts.fast_decoding._one_row_uses_one_core", lambda: True)
-    model = randomised(build_model({"n_embd": 128, "n_layer": 1, "vocab_size": 1024}))
-    hidden = torch.randn(1, 1, 128)
-    unedited = model.to_logits(hidden)
-    if edit == "subclass":
-        model.head.__class__ = CappedLinear
-    elif edit == "bias":
-        model.head.bias = torch.nn.Parameter(torch.randn(1024))
-    elif edit == "hook":
-        model.head.register_forward_hook(lambda layer, inputs, logits: logits.tanh())
-    elif edit == "pre-hook":
-        model.head.register_forward_pre_hook(lambda layer, inputs: 2 * inputs[0])
-    elif edit == "own forward":
-        model.head.forward = lambda x: -x @ model.embedding.weight.T
-    else:
-        model.head.scale = torch.nn.Parameter(torch.tensor(2.0))
-        model.to_logits = lambda x: model.head.scale * model.head(x)
-    expected = model.to_logits(hidden)
-    speed_up_decoding(model, **speed_up)
-    with torch.autocast("cpu", enabled="dtype" in speed_up):
-        assert (model.to_logits(hidden) - expected).norm() < 0.05 * (unedited - expected).norm()
-    assert ("stay as they are: head" in capsys.readouterr().err) == ("int8" in speed_up and edit != "bias")
-
-
 def test_sampling_goes_through_to_logits(tokenizer):
     model = untrained(tokenizer)
     only_x = 1e4 * (torch.arange(tokenizer.vocab_size) == tokenizer.pieces.index(b"x"))
     model.to_logits = lambda hidden: model.head(hidden) + only_x
     assert text_of(Generator(model, tokenizer), 21) == "x" * 21
-
-
-@pytest.mark.slow
-def test_compiling_changes_no_sample(trained):
-    settings = {"ckpt": trained, "int8": True, "temperature": 0, "max_new_tokens": 90, "stop_at_end": False}
-    compiled = run("sample.py", **settings, compile=True)
-    assert compiled.out == run("sample.py", **settings).out and "decoding without" not in compiled.err
-
-
-def test_int8_costs_little_loss(trained):
-    exact, rounded = (
-        json.loads(run("evaluate.py", "--json", ckpt=trained, int8=int8).out)["loss"] for int8 in (False, True)
-    )
-    assert 0 < abs(exact - rounded) < 0.01
 
 
 @pytest.mark.parametrize("prompt", ["", "123", "  \U0001f426\n", "The wren " * 50], ids=range(4))

@@ -12,7 +12,7 @@ from helpers import ROOT
 @pytest.fixture
 def checkout(tmp_path):
     shutil.copy(ROOT / "Makefile", tmp_path)
-    shutil.copytree(ROOT / "parts", tmp_path / "parts")
+    shutil.copytree(ROOT / "tools", tmp_path / "tools")
     for name in ("requirements.txt", "constraints.txt"):
         (tmp_path / name).touch()
     return tmp_path

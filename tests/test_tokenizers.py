@@ -5,14 +5,11 @@ import pytest
 import sentencepiece
 from helpers import AWKWARD, stories
 
+from parts import documents
+from parts.documents import SEPARATOR, cut_document, split_documents
 from parts.errors import UserError
-from parts.text import documents
-from parts.text.documents import SEPARATOR, cut_document, split_documents
-from parts.tokenizers.base import Decoder
-from parts.tokenizers.lengthmax import train_lengthmax
-from parts.tokenizers.loading import load_tokenizer
-from parts.tokenizers.sentencepiece import SentencePiece
-from parts.tokenizers.training import character_tokenizer, train_bpe
+from parts.tokenizer import Decoder, SentencePiece, load_tokenizer
+from parts.vocabulary import character_tokenizer, train_bpe
 
 SAMPLE = stories(300) + ["def f():\n    if x:\n        return 1\n\n"] * 30
 
@@ -29,12 +26,16 @@ TEXTS = AWKWARD + random_texts(300, AWKWARD + WORDS * 3 + [chr(code) for code in
 @pytest.fixture(scope="module")
 def tokenizers():
     characters = character_tokenizer(set("".join(TEXTS)), with_boundary=True)
-    return {"bpe": train_bpe(SAMPLE, 400), "lengthmax": train_lengthmax(SAMPLE, 400), "char": characters}
+    return {"bpe": train_bpe(SAMPLE, 400), "char": characters}
 
 
-@pytest.mark.parametrize("kind", ["bpe", "lengthmax", "char"])
+@pytest.mark.parametrize("kind", ["bpe", "char"])
 def test_any_text_round_trips_whole_in_parts_and_streamed(tokenizers, kind):
-    tokenizer = load_tokenizer(**tokenizers[kind].state())
+    assert_round_trips(tokenizers[kind])
+
+
+def assert_round_trips(trained):
+    tokenizer = load_tokenizer(**trained.state())
     for text in TEXTS:
         assert tokenizer.decode(tokenizer.encode(text)) == text
         cut, decoder = len(text) // 2 + 1, Decoder(tokenizer)
@@ -74,17 +75,6 @@ def test_a_foreign_sentencepiece_model_encodes_as_it_does_itself():
 def test_an_unseen_character_is_named():
     with pytest.raises(UserError, match="U.1F426"):
         character_tokenizer(set("ab"), False).encode("a\U0001f426")
-
-
-def test_lengthmax_takes_the_longest_match_and_beats_bpe_on_phrases(tokenizers):
-    tokenizer, bpe = tokenizers["lengthmax"], tokenizers["bpe"]
-    for text in TEXTS[:60] + stories(10, seed=9):
-        rest = text.encode()
-        for token in tokenizer.encode(text):
-            assert tokenizer.pieces[token] == max(filter(rest.startswith, tokenizer.pieces), key=len)
-            rest = rest[len(tokenizer.pieces[token]) :]
-    text = "".join(stories(50, seed=9))
-    assert tokenizer.vocab_size == 400 and len(tokenizer.encode(text)) < 0.8 * len(bpe.encode(text))
 
 
 def in_blocks(text, rng):

@@ -10,13 +10,12 @@ from typing import Any
 import torch
 
 from configurator import Values, defaults_of
-from extras import has_extra
 from extras.budget import rule
 from extras.budget.rule import Situation
 from parts import devices, recipe
 from parts.assembly import build_model, with_variant_settings
 from parts.batches import Corpus
-from parts.errors import UserError, note
+from parts.errors import UserError, has_extra, note
 from parts.run import Run
 from parts.settings import BUDGETS, build_config
 from parts.timing import StepCost, typical_time

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from configurator import Values
-from extras import has_extra
 from parts import recipe
+from parts.errors import has_extra
 from parts.recipe import TextSize, has_variant, matmul_weights, tokens_per_step, two_digits
 
 FLOPS_PER_SECOND = 1e11  # A budget in FLOPs is treated as the time that they would take on a machine of this speed.

@@ -1,0 +1,1 @@
+"""Conversations: chat templates, packing them into rows, and chatting with a model."""

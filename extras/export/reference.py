@@ -1,0 +1,190 @@
+"""What other programs compute from an export, and the proof that this is what the model computes.
+
+`Reference` is Llama's and GPT-2's forward passes, written out step by step: the second opinion by which export.py
+checks model.py. It must share no code with it, and must not follow your edits.
+Shapes: T positions, C = n_embd, H heads, D = head_dim.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from extras.huggingface.architecture import Architecture
+from extras.huggingface.weights import Weights
+from model import Transformer
+from parts.errors import UserError
+
+# The largest difference that rounding explains, as a share of the largest logit.
+_TOLERANCE = {"f32": 3e-4, "f16": 0.05, "q8_0": 0.5}
+
+
+@dataclass
+class Reference:
+    architecture: Architecture
+    weights: Weights  # under Hugging Face's names, each matrix as (outputs, inputs)
+    rope_turns_neighbours: bool = False  # rather than channels i and i + D/2
+    rope_divisors: Tensor | None = None  # a GGUF file stores these in place of rope_scaling
+
+    def logits(self, tokens: Tensor) -> Tensor:  # (T,) -> (T, vocab_size)
+        is_gpt2 = self.architecture.is_gpt2
+        embedding = "transformer.wte" if is_gpt2 else "model.embed_tokens"
+        x = self.weights[f"{embedding}.weight"][tokens].float()
+        x = self._gpt2(x) if is_gpt2 else self._llama(x)
+        return self._linear(x, embedding if self.architecture.tie_embeddings else "lm_head")
+
+    def _llama(self, x: Tensor) -> Tensor:  # (T, C)
+        for index in range(self.architecture.n_layer):
+            layer = f"model.layers.{index}"
+            normed = self._rms_norm(x, f"{layer}.input_layernorm")
+            q = self._heads(self._linear(normed, f"{layer}.self_attn.q_proj"))
+            k = self._heads(self._linear(normed, f"{layer}.self_attn.k_proj"))
+            v = self._heads(self._linear(normed, f"{layer}.self_attn.v_proj"))
+            if self.architecture.qk_norm:
+                q = self._rms_norm(q, f"{layer}.self_attn.q_norm")
+                k = self._rms_norm(k, f"{layer}.self_attn.k_norm")
+            x = x + self._linear(self._attention(self._rope(q), self._rope(k), v), f"{layer}.self_attn.o_proj")
+
+            normed = self._rms_norm(x, f"{layer}.post_attention_layernorm")
+            gate = self._linear(normed, f"{layer}.mlp.gate_proj")
+            up = self._linear(normed, f"{layer}.mlp.up_proj")
+            x = x + self._linear(gate * gate.sigmoid() * up, f"{layer}.mlp.down_proj")
+        return self._rms_norm(x, "model.norm")
+
+    def _gpt2(self, x: Tensor) -> Tensor:  # (T, C)
+        x = x + self.weights["transformer.wpe.weight"][: len(x)]
+        for index in range(self.architecture.n_layer):
+            layer = f"transformer.h.{index}"
+            qkv = self._linear(self._layer_norm(x, f"{layer}.ln_1"), f"{layer}.attn.c_attn")
+            q, k, v = self._heads(qkv).chunk(3)
+            x = x + self._linear(self._attention(q, k, v), f"{layer}.attn.c_proj")
+
+            up = self._linear(self._layer_norm(x, f"{layer}.ln_2"), f"{layer}.mlp.c_fc")
+            if self.architecture.exact_gelu:
+                opening = torch.erf(up / math.sqrt(2))
+            else:
+                opening = torch.tanh(math.sqrt(2 / math.pi) * (up + 0.044715 * up**3))
+            x = x + self._linear(up * (1 + opening) / 2, f"{layer}.mlp.c_proj")
+        return self._layer_norm(x, "transformer.ln_f")
+
+    def _linear(self, x: Tensor, name: str) -> Tensor:
+        return x @ self.weights[f"{name}.weight"].float().T + self.weights.get(f"{name}.bias", 0)
+
+    def _rms_norm(self, x: Tensor, name: str) -> Tensor:
+        mean_square = (x**2).mean(-1, keepdim=True)
+        return x / (mean_square + self.architecture.norm_eps).sqrt() * self.weights[f"{name}.weight"]
+
+    def _layer_norm(self, x: Tensor, name: str) -> Tensor:
+        return self._rms_norm(x - x.mean(-1, keepdim=True), name) + self.weights[f"{name}.bias"]
+
+    def _heads(self, x: Tensor) -> Tensor:  # (T, H * D) -> (H, T, D)
+        return x.view(len(x), -1, self.architecture.head_dim).transpose(0, 1)
+
+    def _rope(self, x: Tensor) -> Tensor:  # (H, T, D)
+        """Each pair of channels is a complex number, turned by its own angle for each position."""
+        divisors = rope_divisors(self.architecture) if self.rope_divisors is None else self.rope_divisors
+        angles = torch.arange(x.size(1))[:, None] / (_positions_a_radian(self.architecture) * divisors)
+        real, imaginary = (x[..., 0::2], x[..., 1::2]) if self.rope_turns_neighbours else x.chunk(2, dim=-1)
+        turned = torch.complex(real, imaginary) * torch.exp(1j * angles)
+        return torch.view_as_real(turned).flatten(2)  # queries and keys need only agree on the order of channels
+
+    def _attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:  # (H, T, D) -> (T, H * D)
+        length, window = q.size(1), self.architecture.window
+        visible = torch.ones(length, length, dtype=torch.bool).tril()
+        if window:
+            visible = visible.triu(1 - window)
+        outputs = []
+        for head in range(len(q)):
+            group = head * len(k) // len(q)
+            scores = q[head] @ k[group].T / math.sqrt(q.size(2))
+            outputs.append(scores.masked_fill(~visible, -math.inf).softmax(-1) @ v[group])
+        return torch.cat(outputs, dim=1)
+
+
+def _positions_a_radian(architecture: Architecture) -> Tensor:  # (D / 2,)
+    return architecture.rope_theta ** (torch.arange(0, architecture.head_dim, 2) / architecture.head_dim)
+
+
+def rope_divisors(architecture: Architecture) -> Tensor:  # (D / 2,)
+    """How much Llama 3's scaling slows each frequency: not at all, by the whole factor, or something between."""
+    if not architecture.rope_scaling:
+        return torch.ones(architecture.head_dim // 2)
+    factor, low, high, original_context = architecture.rope_scaling
+    divisors = []
+    for wavelength in (2 * math.pi * _positions_a_radian(architecture)).tolist():
+        cycles = original_context / wavelength
+        if cycles >= high:
+            divisors.append(1.0)
+        elif cycles <= low:
+            divisors.append(factor)
+        else:
+            share = (cycles - low) / (high - low)
+            divisors.append(1 / (share + (1 - share) / factor))
+    return torch.tensor(divisors)
+
+
+class Proof:
+    """Holds what the model answers to some random tokens, as it was trained."""
+
+    @torch.no_grad()
+    def __init__(self, model: Transformer, context: int) -> None:
+        # A long text shows more, so take as many tokens as cost about a second.
+        affordable = 3 * 10**10 // sum(weight.numel() for weight in model.parameters())
+        length = min(context, max(128, min(affordable, 1024)))
+        self.random = torch.Generator().manual_seed(0)
+        self.tokens = torch.randint(model.config.vocab_size, (length,), generator=self.random)
+        self.expected = model.logits(self.tokens[None])[0]
+        if not self.expected.isfinite().all():
+            raise UserError("the model's logits are not finite. Export an earlier checkpoint.")
+
+    @torch.no_grad()
+    def check_code(self, model: Transformer, reference: Reference) -> None:
+        """That model.py computes the target architecture. `reference` holds views of the model's weights."""
+        _check_same_function(self.expected, reference.logits(self.tokens), reference, "its weights")
+        with _large_activations(model, self.random):
+            ours, theirs = model.logits(self.tokens[None])[0], reference.logits(self.tokens)
+        _check_same_function(ours, theirs, reference, "weights that make activations and logits large")
+
+    def check_logits(self, logits: Tensor, dtype: str) -> float:
+        """That the written files give this model's logits, but for rounding. Returns the largest difference."""
+        difference = float((logits - self.expected).abs().max())
+        if not _agree(self.expected, logits, dtype):
+            way_out = "The files do not hold all that it computes with." if dtype == "f32" else "Use --dtype=f32."
+            raise UserError(f"written as {dtype}, the model's logits are off by up to {difference:.3g}. {way_out}")
+        return difference
+
+
+def _agree(ours: Tensor, theirs: Tensor, dtype: str) -> bool:
+    return bool((ours - theirs).abs().max() <= _TOLERANCE[dtype] * ours.abs().max())  # never, with a NaN
+
+
+def _check_same_function(ours: Tensor, theirs: Tensor, reference: Reference, weights: str) -> None:
+    if not _agree(ours, theirs, "f32"):
+        raise UserError(
+            f"this model does not compute what a {reference.architecture.family} model does: with {weights}, the "
+            f"logits differ by up to {(ours - theirs).abs().max():.3g}. This format cannot hold an edit to model.py, "
+            "so nothing was written. --format=hf --with_code=True can."
+        )
+
+
+@contextmanager
+def _large_activations(model: Transformer, random: torch.Generator) -> Iterator[None]:
+    """A soft cap or a clamp does next to nothing to small values, so for a moment make them large.
+
+    Only the last block changes: through a stack of such blocks, rounding errors would grow too.
+    """
+    block, norm = list(model.blocks[-1].parameters()), list(model.norm.parameters())
+    originals = [weight.clone() for weight in block + norm]
+    for weight in block:  # attention scores come out in the tens
+        spread = 3.0 if weight.dim() == 1 else weight.size(1) ** -0.5
+        weight.normal_(std=spread, generator=random)
+    for weight in norm:  # and logits in the hundreds
+        weight.normal_(std=100 / float(model.head.weight.norm(dim=1).mean()), generator=random)
+    try:
+        yield
+    finally:
+        for weight, original in zip(block + norm, originals, strict=True):
+            weight.copy_(original)

@@ -1,1 +1,0 @@
-"""Shards of tokens: writing them, opening them, and drawing batches from them."""

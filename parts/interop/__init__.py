@@ -1,1 +1,0 @@
-"""Other programs' models, in and out."""

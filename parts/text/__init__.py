@@ -1,1 +1,0 @@
-"""Files and Hub datasets, read as documents."""

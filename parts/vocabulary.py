@@ -1,0 +1,86 @@
+"""Training a tokenizer on a sample of text."""
+
+import io
+import json
+import re
+from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
+import sentencepiece
+
+from parts.errors import UserError
+from parts.tokenizer import MAX_VOCAB, SPACE_MARK, Characters, SentencePiece, Tokenizer
+
+TRAINABLE = ("bpe", "char", "lengthmax")
+FIXED_IDS = 259  # unknown, boundary, end and the 256 bytes
+MIN_VOCAB = FIXED_IDS + 2
+_SIZES = (8192, 4096, 2048, 1024, 512, 384, 320, 288)  # twice as many again gained a small model next to nothing
+_COUNTED_CHARS = 2_000_000
+
+
+def sized_to_text(train: Callable[[list[str], int], Tokenizer], sample: list[str], text_chars: float) -> Tokenizer:
+    """The largest vocabulary in which half of the pieces occur often enough, in the whole text, to be learnt.
+
+    From 2 MB on that is 15 times. Less text is repeated more, and its rare pieces get memorised, so 200 KB needs 30.
+    It does not shrink so far that the characters lose their ids, as in Chinese they would. All this is measured.
+    """
+    counted = sample[:: 1 + sum(map(len, sample)) // _COUNTED_CHARS]
+    scale, often_enough = text_chars / max(1, sum(map(len, counted))), 15 * max(1, 2e6 / text_chars) ** 0.3
+    letters = sum(count >= 15 for count in Counter("".join(counted)).values())
+    for size in [size for size in _SIZES if size >= FIXED_IDS + letters] or _SIZES[:1]:
+        tokenizer = train(sample, size)
+        counts = np.zeros(tokenizer.vocab_size, np.int64)
+        for text in counted:
+            counts += np.bincount(tokenizer.encode(text), minlength=tokenizer.vocab_size)
+        if np.median(counts[FIXED_IDS:]) * scale >= often_enough:
+            break
+    return tokenizer
+
+
+def train_bpe(sample: list[str], vocab_size: int) -> Tokenizer:
+    # sentencepiece is given each word once, with its count: faster than the text, and no line is too long for it.
+    words: Counter[str] = Counter()
+    for text in sample:
+        words.update(re.findall(f" {{0,64}}[^ \t\0{SPACE_MARK}]{{1,128}}", text))
+    letters: Counter[str] = Counter()
+    for word, count in words.items():
+        for letter in word.lstrip(" "):
+            letters[letter] += count
+    # It insists on an id for every character that it sees. Those too rare, or too many, are left to the bytes.
+    floor, room = sum(letters.values()) / 10**6, (vocab_size - FIXED_IDS) * 3 // 4
+    kept = {letter for letter, count in letters.most_common(room) if count > floor}
+    blank_out = dict.fromkeys(map(ord, set(letters) - kept), " ")
+
+    def row(word: str, count: int) -> str:
+        word = word.translate(blank_out).removeprefix(" ").rstrip(" ")  # it puts one space back in front
+        return f"{word or ' '}\t{count}"
+
+    rows = (row(word, count) for word, count in (words or {" ": 1}).items())
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=rows,
+        input_format="tsv",
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=vocab_size,
+        hard_vocab_limit=False,
+        character_coverage=1.0,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        split_digits=True,
+        num_threads=1,
+        minloglevel=2,
+    )
+    return SentencePiece(model.getvalue())
+
+
+def character_tokenizer(alphabet: set[str], with_boundary: bool) -> Tokenizer:
+    if len(alphabet) + with_boundary > MAX_VOCAB:
+        raise UserError(
+            f"the text has {len(alphabet):,} different characters, too many for uint16. Use --tokenizer=bpe."
+        )
+    boundary = [""] if with_boundary else []
+    return Characters(json.dumps(boundary + sorted(alphabet)).encode())

@@ -1,0 +1,311 @@
+"""Building a dataset in a hidden folder, which can be taken up again, and moving it into place once it is whole."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, TypedDict
+
+import numpy as np
+
+from parts.datasets import FORMAT
+from parts.documents import Bookmark, Chunk
+from parts.encoding import Encoded
+from parts.errors import UserError
+from parts.files import replacing
+from parts.holdout import check_domain_count
+from parts.shards import token_type
+from parts.tokenizer import FILE_NAMES, Tokenizer, load_tokenizer
+
+SPLITS = ("train", "val")
+DATASET_FILE = re.compile(
+    r"(train|val)_\d{5,}\.(bin|replies)|tokenizer\.model|(meta|characters|lengthmax|huggingface|numbers)\.json"
+)
+
+
+class Counts(TypedDict):
+    documents: int
+    tokens: int
+    bytes: int
+
+
+class Domain(TypedDict, total=False):
+    train: Counts
+    val: Counts
+    fingerprint: str
+    begins: str
+
+
+class ShardEntry(TypedDict, total=False):
+    file: str
+    split: str
+    domain: str
+    tokens: int
+    crc32: int
+    replies: int  # rows of the .replies file beside it, in a dataset of conversations
+
+
+class Meta(TypedDict):
+    """meta.json, as docs/formats.md describes it."""
+
+    format: int
+    dtype: str
+    tokenizer: str
+    vocab_size: int
+    vocab_used: int
+    boundary_id: int | None
+    splits: dict[str, Counts]
+    domains: dict[str, Domain]
+    shards: list[ShardEntry]
+    fingerprints: dict[str, str]
+    read: dict[str, list[dict]]
+    versions: dict[str, str]
+    replies: dict[str, int]  # the checksum of each .replies file
+
+
+class Place(TypedDict):
+    """A point in the input from which reading can go on."""
+
+    bookmark: Bookmark | None
+    chars: int  # before it
+    document: list[int]  # the hashes of the document that it lies in
+    offset: int  # within that document
+    copies: list[int]  # of validation text, left out so far: how many, and their characters
+
+
+class State(TypedDict, total=False):
+    """All that continuing needs. The keys appear in this order as the work goes on."""
+
+    format: int
+    recipe: str
+    versions: dict[str, str]  # the commit of each hf: input
+    shards: list[ShardEntry]
+    domains: dict[str, Domain]
+    train_tokens: int
+    tokenizer: str
+    read: dict[str, list[dict]]  # for input and val_input
+    hold_out: dict  # empty if validation text is given
+    with_validation: list[int]  # the input's files that hold a validation split
+    chars: int | None
+    place: Place
+    meta: Meta
+
+
+def unfinished_state(out_dir: Path) -> State:
+    try:
+        return json.loads((out_dir / ".partial" / "state.json").read_bytes())
+    except (OSError, ValueError):
+        return {}
+
+
+class ShardWriter:
+    """Each split of each domain has shards of its own."""
+
+    def __init__(
+        self, out_dir: Path, recipe: str, versions: dict[str, str], shard_tokens: int, overwrite: bool
+    ) -> None:
+        self.out_dir, self.folder, self.shard_tokens = out_dir, out_dir / ".partial", shard_tokens
+        self.files: dict[tuple[str, str], tuple[IO[bytes], ShardEntry]] = {}
+        self.reply_files: dict[tuple[str, str], tuple[IO[bytes], ShardEntry]] = {}
+        self.finished_a_shard = False
+        self.state = unfinished_state(out_dir)
+        taken = sorted(f.name for f in out_dir.iterdir() if DATASET_FILE.fullmatch(f.name) or f.name == "train.bin")
+        if taken and not overwrite and "meta" not in self.state:
+            raise UserError(
+                f"{out_dir} already holds a dataset ({taken[0]}), made from other text or settings. "
+                "Choose another --out_dir, or replace it with --overwrite."
+            )
+        begun_with = {"format": FORMAT, "recipe": recipe, "versions": versions}
+        if any(self.state.get(key) != value for key, value in begun_with.items()):
+            if self.state and not overwrite:
+                raise UserError(
+                    f"{out_dir} holds an unfinished dataset, from other text or settings. "
+                    "Run its own command again to finish it, or discard it with --overwrite."
+                )
+            shutil.rmtree(self.folder, ignore_errors=True)
+            self.folder.mkdir()
+            self.state = State(format=FORMAT, recipe=recipe, versions=versions, shards=[], domains={}, train_tokens=0)
+
+    def begin(self, tokenizer: Tokenizer) -> None:
+        with replacing(self.folder / FILE_NAMES[tokenizer.kind]) as file:
+            file.write(tokenizer.blob)
+        self.state["tokenizer"] = tokenizer.kind
+
+    def resume(self) -> Tokenizer:
+        kind = self.state["tokenizer"]
+        tokenizer = load_tokenizer(kind, (self.folder / FILE_NAMES[kind]).read_bytes())
+        for shard in self.state["shards"]:
+            path = self.folder / shard["file"]
+            os.truncate(path, shard["tokens"] * token_type(tokenizer.vocab_size).itemsize)
+            if "replies" in shard:
+                os.truncate(path.with_suffix(".replies"), shard["replies"] * 4 * 8)
+                self.reply_files[shard["split"], shard["domain"]] = open(path.with_suffix(".replies"), "ab"), shard  # noqa: SIM115
+            if shard["tokens"] < self.shard_tokens:
+                self.files[shard["split"], shard["domain"]] = open(path, "ab"), shard  # noqa: SIM115
+        return tokenizer
+
+    def add(self, split: str, chunk: Chunk, encoded: Encoded) -> None:
+        domains, key, tokens = self.state["domains"], (split, chunk.domain), encoded.tokens
+        if chunk.domain not in domains:
+            nothing = Counts(documents=0, tokens=0, bytes=0)
+            domains[chunk.domain] = Domain(train=nothing.copy(), val=nothing.copy(), fingerprint="")
+            check_domain_count(len(domains))
+        counts = _counts(domains[chunk.domain], split)
+        if encoded.replies:
+            self._add_replies(key, counts["tokens"], encoded)
+        counts["documents"] += chunk.first
+        counts["tokens"] += len(tokens)
+        counts["bytes"] += len(chunk.text.encode())
+        if split == "train":
+            self.state["train_tokens"] += len(tokens)
+        while len(tokens):
+            file, shard = self.files.get(key) or self._start_shard(*key)
+            room = self.shard_tokens - shard["tokens"]
+            part, tokens = tokens[:room], tokens[room:]
+            file.write(part.data)
+            shard["tokens"] += len(part)
+            if shard["tokens"] == self.shard_tokens:
+                _sync(file)
+                file.close()
+                del self.files[key]
+                self.finished_a_shard = True
+
+    def _add_replies(self, key: tuple[str, str], start: int, encoded: Encoded) -> None:
+        """All the replies of a split and domain are listed beside its first shard."""
+        if key not in self.reply_files:
+            shard = self._start_shard(*key)[1]
+            shard["replies"] = 0
+            self.reply_files[key] = open((self.folder / shard["file"]).with_suffix(".replies"), "wb"), shard  # noqa: SIM115
+        file, shard = self.reply_files[key]
+        file.write(np.array([(start, *reply) for reply in encoded.replies], "<i8").data)
+        shard["replies"] += len(encoded.replies)
+
+    def _start_shard(self, split: str, domain: str) -> tuple[IO[bytes], ShardEntry]:
+        number = sum(shard["split"] == split for shard in self.state["shards"])
+        shard = ShardEntry(file=f"{split}_{number:05d}.bin", split=split, domain=domain, tokens=0)
+        self.state["shards"].append(shard)
+        self.files[split, domain] = open(self.folder / shard["file"], "wb"), shard  # noqa: SIM115
+        return self.files[split, domain]
+
+    def save_state(self) -> None:
+        for file, _ in [*self.files.values(), *self.reply_files.values()]:
+            _sync(file)
+        with replacing(self.folder / "state.json") as file:
+            file.write(json.dumps(self.state).encode())
+        self.finished_a_shard = False
+
+    def totals(self, split: str) -> Counts:
+        parts = [_counts(domain, split) for domain in self.state["domains"].values()]
+        return Counts(
+            documents=sum(part["documents"] for part in parts),
+            tokens=sum(part["tokens"] for part in parts),
+            bytes=sum(part["bytes"] for part in parts),
+        )
+
+    def seal(self, tokenizer: Tokenizer) -> None:
+        """Work out meta.json."""
+        for file, _ in [*self.files.values(), *self.reply_files.values()]:
+            _sync(file)
+            file.close()
+        self.files, self.reply_files = {}, {}
+        dtype, used = token_type(tokenizer.vocab_size), np.zeros(tokenizer.vocab_size, bool)
+        for shard in self.state["shards"]:
+            shard["crc32"] = 0
+            for block in _blocks_of(self.folder / shard["file"]):
+                shard["crc32"] = zlib.crc32(block, shard["crc32"])
+                used[np.frombuffer(block, dtype)] = True
+        domains = dict(sorted(self.state["domains"].items()))
+        for name, domain in domains.items():
+            domain["fingerprint"] = _fingerprint_of(self.folder, self.state["shards"], name)
+            domain["begins"] = tokenizer.decode(self._first_ids(name, dtype))
+        reply_lists = [name for shard in self.state["shards"] for name in _files_of(shard)[1:]]
+        fingerprints = {"tokenizer": tokenizer.fingerprint}
+        self.state["meta"] = {
+            "format": FORMAT,
+            "dtype": dtype.name,
+            "tokenizer": tokenizer.kind,
+            "vocab_size": tokenizer.vocab_size,
+            "vocab_used": int(used.sum()),
+            "boundary_id": tokenizer.boundary_id,
+            "splits": {split: self.totals(split) for split in SPLITS},
+            "domains": domains,
+            "shards": self.state["shards"],
+            "fingerprints": fingerprints | {"recipe": self.state["recipe"]},
+            "read": self.state["read"],
+            "versions": self.state["versions"],
+            "replies": {name: zlib.crc32((self.folder / name).read_bytes()) for name in reply_lists},
+        }
+        self.save_state()
+
+    def _first_ids(self, domain: str, dtype: np.dtype) -> list[int]:
+        shards = [shard for shard in self.state["shards"] if shard["domain"] == domain and shard["split"] == "train"]
+        return np.fromfile(self.folder / shards[0]["file"], dtype, count=60).tolist() if shards else []
+
+    def publish(self) -> Meta:
+        """Replace the earlier dataset, if any. After a kill half-way, running this again completes it."""
+        meta = self.state["meta"]
+        names = {name for shard in meta["shards"] for name in _files_of(shard)} | {FILE_NAMES[meta["tokenizer"]]}
+        (self.out_dir / "meta.json").unlink(missing_ok=True)
+        for old in self.out_dir.iterdir():
+            if DATASET_FILE.fullmatch(old.name) and old.name not in names:
+                old.unlink()
+        for name in names:
+            if (self.folder / name).exists():
+                os.replace(self.folder / name, self.out_dir / name)
+        with replacing(self.out_dir / "meta.json") as file:
+            file.write(json.dumps(meta, indent=1).encode() + b"\n")
+        shutil.rmtree(self.folder)
+        return meta
+
+    def close(self) -> None:
+        if not (self.folder / "state.json").exists():  # nothing to go on from
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _counts(domain: Domain, split: str) -> Counts:
+    return domain["train"] if split == "train" else domain["val"]
+
+
+def _sync(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def check_content(folder: Path, meta: Meta) -> None:
+    """Read every shard of a finished dataset, and compare it with what was written."""
+    for name, domain in meta["domains"].items():
+        if _fingerprint_of(folder, meta["shards"], name) != domain["fingerprint"]:
+            raise UserError(f"a shard in {folder} is damaged: its checksum differs. Prepare it again with --overwrite.")
+
+
+def _fingerprint_of(folder: Path, shards: list[ShardEntry], domain: str) -> str:
+    digests = {split: hashlib.sha256() for split in SPLITS}
+    for shard in shards:
+        if shard["domain"] == domain:
+            for name in _files_of(shard):
+                for block in _blocks_of(folder / name):
+                    digests[shard["split"]].update(block)
+    return "".join(digest.hexdigest()[:16] for digest in digests.values())
+
+
+def hash_files(prefix: str, paths: list[Path]) -> str:
+    digest = hashlib.sha256(prefix.encode())
+    for path in paths:
+        digest.update(f"{path.stat().st_size} ".encode())
+        for block in _blocks_of(path):
+            digest.update(block)
+    return digest.hexdigest()[:32]
+
+
+def _files_of(shard: ShardEntry) -> list[str]:
+    return [shard["file"], shard["file"].replace(".bin", ".replies")] if "replies" in shard else [shard["file"]]
+
+
+def _blocks_of(path: Path) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        while block := file.read(2**22):
+            yield block

@@ -1,0 +1,206 @@
+"""plot.py: its table and its picture."""
+
+import json
+import re
+import shutil
+import statistics
+import tracemalloc
+
+import faults
+import matplotlib.image
+import numpy as np
+import pytest
+from helpers import ROOT, TINY, Process, column, flags, run, write_jsonl
+from matplotlib.figure import Figure
+from test_as_a_user import shell
+
+import plot
+from extras.comparing import group_by_seed, read_runs, table
+
+BLUE, ORANGE = (31, 119, 180), (255, 127, 14)
+
+
+def made_up_run(folder, val_losses=(3.0, 2.0, 2.5), flops=10**9, tokenizer="", **settings):
+    """Ten steps to each evaluation, after one at step 0. `flops` is of a step."""
+    lines = [{"step": 0, "tokens": 0, "seconds": 0, "val_loss": 9, "val_bits_per_byte": 4.5}]
+    for step in range(1, 10 * len(val_losses) + 1):
+        loss = val_losses[(step - 1) // 10]
+        lines.append({"step": step, "tokens": 100 * step, "seconds": step / 2, "loss": loss + 1 / step, "lr": 0.1})
+        if step % 10 == 0:
+            lines[-1] |= {"val_loss": loss, "val_bits_per_byte": loss / 2}
+    for line in lines if flops else []:
+        line |= {"flops": flops * line["step"], "parameters": 12345}
+    write_jsonl(folder / "metrics.jsonl", lines)
+    settings = {"seed": 1, "max_iters": 30, "n_layer": 2, "out_dir": str(folder)} | settings
+    config = [f"{key} = {value!r}" for key, value in settings.items()] + [f"# tokenizer: {tokenizer}"] * bool(tokenizer)
+    (folder / "config.py").write_text("\n".join(config))
+    return folder
+
+
+def table_of(*folders):
+    return rows_of(table(group_by_seed(read_runs(list(map(str, folders)), "step", []))))
+
+
+def rows_of(printed):
+    header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in re.findall(r"(?m)^\|.*", printed))
+    return {row[0]: dict(zip(header, row, strict=True)) for row in rows}
+
+
+def pixels_of(path):
+    return (matplotlib.image.imread(path)[..., :3] * 255).round()
+
+
+@pytest.fixture
+def plotted(monkeypatch, tmp_path):
+    """Runs plot.py in this process, and gives the figure that it saved."""
+
+    def run_plot(*runs, **settings):
+        figures, save = [], Figure.savefig
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                Figure, "savefig", lambda self, *args, **more: figures.append(self) or save(self, *args, **more)
+            )
+            patch.setattr("sys.argv", ["plot.py", *map(str, runs), *flags({"out": tmp_path / "plot.png"} | settings)])
+            plot.main()
+        return figures[0]
+
+    return run_plot
+
+
+def titles_of(figure):
+    return [axes.get_title("left").split()[0] for axes in figure.axes]
+
+
+def ends_in(axes):
+    return [tuple(line.get_xydata()[0]) for line in axes.lines if line.get_marker() == "D"]
+
+
+def test_a_real_run_is_drawn_beside_one_that_is_being_written(trained, tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "tokens": 1, "seconds": 1, "loss": null}\n7\n{"step": 2, "lo')
+    printed = run("plot.py", tmp_path, trained, x="tokens", out=tmp_path / "plot.png").out
+    assert (pixels_of(tmp_path / "plot.png") == ORANGE).all(-1).sum() > 300
+    assert rows_of(printed)[trained.name]["best val_loss"] == f"{min(column(trained, 'val_loss')):.4f}"
+    assert printed.splitlines()[-1] == str(tmp_path / "plot.png")
+
+
+def test_the_table_merges_seeds_and_shows_only_the_settings_that_differ(tmp_path):
+    runs = [made_up_run(tmp_path / f"small_{seed}", [3, best, 2.9], seed=seed) for seed, best in ((1, 2), (12, 2.4))]
+    runs.append(made_up_run(tmp_path / "older", [1.5], flops=None, n_layer=4))
+    small, older = (rows := table_of(*runs)).values()
+    assert list(rows) == ["small_{1,12}", "older"]
+    assert small["best val_loss"] == f"2.2000 ± {statistics.stdev([2, 2.4]):.4f}"
+    assert small["bits per byte"] == f"1.1000 ± {statistics.stdev([1, 1.2]):.4f}"
+    assert list(small.values())[3:] == ["12,345", "30", "3,000", "3.00e+10", "15.0", "n_layer=2"]
+    assert list(older.values())[1:] == ["1.5000", "0.7500", "-", "10 of 30", "1,000", "-", "5.0", "n_layer=4"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_by_flops_the_axes_are_logarithmic_and_each_budgets_best_is_named(plotted, tmp_path):
+    sweep = {"a8": (1e9, 3.0), "a16": (0.95e9, 3.2), "b8": (1e10, 2.7), "b16": (1.05e10, 2.5), "wasted": (1e11, 2.6)}
+    runs = [made_up_run(tmp_path / name, [4, loss], flops, n_embd=name) for name, (flops, loss) in sweep.items()]
+    axes = plotted(*runs, x="flops").axes[0]
+    assert axes.get_xscale() == axes.get_yscale() == "log" and 1e8 < axes.get_xlim()[0] < 1e9
+    assert ends_in(axes) == [(20 * flops, loss) for flops, loss in sweep.values()]
+    assert [text.get_text() for text in axes.texts] == ["a8", "b16"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_fine_tune_that_has_only_its_step_0_is_drawn(plotted, tmp_path):
+    young = made_up_run(tmp_path / "young", [])
+    assert ends_in(plotted(young).axes[0]) == [(0, 9)]
+    assert titles_of(plotted(young, x="flops"))[0] == "loss"
+
+
+@pytest.mark.parametrize(
+    "one, other, differ",
+    [
+        ({"tokenizer": "ab12", "vocab_size": 512}, {"tokenizer": "cd34", "vocab_size": 512}, True),
+        ({"tokenizer": "ab12", "vocab_size": 512}, {"tokenizer": "ab12", "vocab_size": 576}, False),  # padding
+        ({"tokenizer": "ab12", "vocab_size": 512}, {"vocab_size": 576}, True),
+        ({"tokenizer": "ab12", "vocab_size": 512}, {"vocab_size": 512}, False),
+    ],
+)
+def test_runs_with_different_tokenizers_are_compared_in_bits(plotted, tmp_path, capsys, one, other, differ):
+    runs = made_up_run(tmp_path / "one", **one), made_up_run(tmp_path / "other", seed=2, **other)
+    figure, rows = plotted(*runs, y="val_loss"), rows_of(capsys.readouterr().out)
+    assert titles_of(figure) == ["val_bits_per_byte" if differ else "val_loss"]
+    assert ends_in(figure.axes[0]) == 2 * [(30, 1.25 if differ else 2.5)]
+    assert list(rows) == ["one", "other"] and ("best val_loss" in rows["one"]) != differ
+
+
+def test_runs_that_repeat_a_seed_are_not_merged(tmp_path, capsys):
+    rows = table_of(*(made_up_run(tmp_path / name, seed=int(name[1])) for name in ("a1", "a2", "b1")))
+    assert list(rows) == ["a1", "a2", "b1"] and "stands alone" in capsys.readouterr().err
+
+
+def test_runs_with_other_code_are_not_merged_but_a_comment_does_not_count(tmp_path):
+    sources = {"old1": "cap = None", "old2": "cap = None  # for now", "new3": "cap = 30"}
+    for name, source in sources.items():
+        (code := made_up_run(tmp_path / name, seed=int(name[3])) / "code" / "00000000").mkdir(parents=True)
+        (code / "model.py").write_text(source)
+    rows = table_of(*(tmp_path / name for name in sources))
+    old, new = (rows[name]["settings that differ"] for name in ("old{1,2}", "new3"))
+    assert old.startswith("model.py@") and new.startswith("model.py@") and old != new
+
+
+def test_seeds_are_one_colour_with_a_band_between_them(plotted, tmp_path):
+    runs = [made_up_run(tmp_path / f"seed{seed}", [2 * seed] * 3, seed=seed) for seed in (1, 2)]
+    plotted(*runs, x="time")
+    pixels = pixels_of(tmp_path / "plot.png")
+    is_pale_blue = (abs(pixels - (0.2 * np.array(BLUE) + 0.8 * 255)) < 2).all(-1)
+    assert is_pale_blue.mean() > 0.03 and not (pixels == ORANGE).all(-1).any()
+
+
+def test_sixteen_names_stay_text_and_stay_off_the_curves(plotted, tmp_path):
+    names = ["cost$5_vs_$10", "_x", r"$\frac$", "a b&<c>", *(f"a_rather_long_name_{n}" for n in range(12))]
+    runs = [made_up_run(tmp_path / name, [1 + abs(n - 2)], n_layer=n) for n, name in enumerate(names)]
+    figure = plotted(*runs, x="flops", y="loss")  # which also names the best, the third
+    (legend,), (axes,) = figure.legends, figure.axes
+    assert [text.get_text() for text in legend.get_texts()] == names
+    assert 0 <= legend.get_window_extent().y0 < legend.get_window_extent().y1 < axes.get_window_extent().y0
+
+
+def test_control_characters_in_a_name_are_shown_and_not_sent(tmp_path):
+    assert list(table_of(made_up_run(tmp_path / "a\x1b[2J\udcffb"))) == [r"a\x1b[2J\udcffb"]
+
+
+@pytest.mark.parametrize("name, start", [("p.pdf", b"%PDF"), ("p.JPG", b"\xff\xd8"), ("p", b"\x89PNG")])
+def test_the_pictures_format_is_that_of_its_name(plotted, tmp_path, name, start):
+    plotted(made_up_run(tmp_path / "run"), y="lr", out=tmp_path / name)
+    assert (tmp_path / name).read_bytes().startswith(start)
+
+
+def test_each_metric_has_a_panel_and_a_long_log_keeps_its_spike(plotted, tmp_path):
+    lines = [{"step": n, "loss": 1, "load/$a_$": 900 if n == 6543 else n % 7} for n in range(10_000)]
+    figure = plotted(write_jsonl(tmp_path / "metrics.jsonl", lines).parent, y="load/$a_$, loss")
+    assert titles_of(figure) == ["load/$a_$", "loss"] and figure.axes[0].get_ylim()[1] > 900
+    assert ends_in(figure.axes[0]) == [(9999, pytest.approx(3, abs=0.1))]
+
+
+def test_mistakes_are_named(trained, tmp_path):
+    Process("plot.py", tmp_path / "mistyped").is_refused("mistyped")
+    Process("plot.py", trained, y="acuracy").is_refused("Did you mean accuracy?", "grad_norm")
+    Process("plot.py", trained, out="plot.docx").is_refused(".pdf", "plot.docx")
+    Process("plot.py", made_up_run(tmp_path / "older", flops=None), x="flops").is_refused("older", "no flops")
+    hide = faults.at_start(tmp_path, faults.uninstall, "matplotlib")
+    assert trained.name in Process("plot.py", hide, trained).is_refused("pip install matplotlib").out
+
+
+@pytest.mark.slow
+def test_reading_a_long_log_keeps_only_the_numbers_to_draw(trained, tmp_path):
+    line = json.loads((trained / "metrics.jsonl").read_text().splitlines()[0])
+    write_jsonl(tmp_path / "metrics.jsonl", [line | {"step": step} for step in range(20_000)])
+    tracemalloc.start()
+    read_runs([str(tmp_path)], "step", ["loss"])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20_000 * 50
+
+
+@pytest.mark.slow
+def test_the_manuals_sweep(dataset, tmp_path):
+    loop = re.search(r"^```sh\n(for .*?)^```", (ROOT / "docs" / "training.md").read_text(), re.DOTALL | re.MULTILINE)[1]
+    shutil.copytree(dataset, tmp_path / "data" / "mine")
+    loop = loop.replace("train.py", f"{ROOT}/train.py {' '.join(flags(TINY))}").replace("plot.py", f"{ROOT}/plot.py")
+    rows = rows_of(shell(f"set -e\n{loop}", tmp_path))
+    assert len(rows) == 2 and all("±" in row["best val_loss"] for row in rows.values())
