@@ -11,16 +11,17 @@ import uuid
 import zlib
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils._pytree import tree_map_only
 
 from configurator import Values
-from model import Transformer
+from model import Context, Transformer
 from parts.assembly import build_model
 from parts.distributed import World, local_copy, unsharded
 from parts.errors import DamagedCheckpoint, UserError
@@ -56,10 +57,7 @@ def shard_model(whole: Transformer, settings: Values, world: World) -> Transform
     model.sample_candidates = whole.sample_candidates
     for block in model.blocks:
         fully_shard(block, mesh=mesh)
-        # FSDP's hook would give the block a copy of its Context, and what the block reports would be lost.
-        # So the Context passes through that hook inside a function, which FSDP leaves alone.
-        block.register_forward_pre_hook(lambda _, inputs: (inputs[0], lambda: inputs[1]), prepend=True)
-        block.register_forward_pre_hook(lambda _, inputs: (inputs[0], inputs[1]()))
+        _pass_on_reports(block)
     fully_shard(model, mesh=mesh)  # The rest is one unit, because the head may be tied to the embedding.
     model.to_empty(device=world.device)
 
@@ -69,6 +67,33 @@ def shard_model(whole: Transformer, settings: Values, world: World) -> Transform
         for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
             tensor.copy_(local_copy(world.on_main(tensors[name].detach), tensor))
     return model
+
+
+def _pass_on_reports(block: nn.Module) -> None:
+    """FSDP's hook would give the block a copy of its Context, and what the block reports would be lost.
+
+    So the block gets a Context of its own, hidden from that hook inside a function, and its reports are repeated
+    afterwards. Starting with no reports also lets torch.compile reuse one graph for all blocks.
+    """
+    contexts: list[Context] = []  # the model's, and the block's
+
+    def hide(_: nn.Module, inputs: tuple[Tensor, Context]) -> tuple[Tensor, Callable[[], Context]]:
+        x, ctx = inputs
+        contexts[:] = [ctx, replace(ctx, terms={})]
+        return x, lambda: contexts[1]
+
+    def reveal(_: nn.Module, inputs: tuple[Tensor, Callable[[], Context]]) -> tuple[Tensor, Context]:
+        return inputs[0], inputs[1]()
+
+    def repeat_reports(*_: object) -> None:
+        for name, (weight, values) in contexts.pop().terms.items():
+            for value in values:
+                contexts[0].report(name, value, weight)
+        contexts.clear()
+
+    block.register_forward_pre_hook(torch.compiler.disable(hide), prepend=True)
+    block.register_forward_pre_hook(torch.compiler.disable(reveal))
+    block.register_forward_hook(torch.compiler.disable(repeat_reports))
 
 
 def _refuse_unshardable(settings: Values, world: World) -> None:

@@ -278,7 +278,8 @@ def test_a_new_setting_is_one_line_and_code_without_it_refuses_the_run(dataset, 
     run("train.py", root=fork, init_from=out_dir, dataset=dataset, out_dir=tmp_path / "tuned", max_iters=1)
     assert saved(tmp_path / "tuned")["settings"]["shift"] == -0.5
     as_released = {key: part for key, part in saved(out_dir).items() if key not in ("model_settings", "probe")}
-    torch.save(as_released | {"format": 1}, tmp_path / "released.pt")
+    in_its_order = dict.fromkeys([*saved(out_dir)["model_settings"], "variants"]) | as_released["settings"]
+    torch.save(as_released | {"format": 1, "settings": in_its_order}, tmp_path / "released.pt")
     for checkpoint in (out_dir, tmp_path / "released.pt"):
         Process("evaluate.py", ckpt=checkpoint).is_refused("does not know: shift")
     start_training(dataset, out_dir).is_refused("does not know: shift")

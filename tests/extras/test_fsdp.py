@@ -76,14 +76,16 @@ def test_a_reader_whose_shards_are_removed_by_a_later_save_reads_that_save(shard
     assert open_checkpoint(str(out_dir / "best.pt"))["step"] == 8
 
 
-def test_compiled_blocks_are_compiled_once_for_each_size_of_pass(domains, tmp_path):
+def test_all_blocks_share_their_compiled_graphs(domains, tmp_path):
     count = faults.at_start(tmp_path, faults.count_compilations, tmp_path / "count")
     rows = {"batch_size": 2, "gradient_accumulation_steps": 3, "eval_iters": 5, "eval_interval": 2, "max_iters": 4}
     train(domains, tmp_path / "run", count, ranks=2, fsdp=True, compile=True, n_layer=3, variants="domain", **rows)
     train(domains, tmp_path / "plain", n_layer=3, variants="domain", **rows)
     assert_close_runs(tmp_path / "plain", tmp_path / "run")
     assert column(tmp_path / "run", "domain") == pytest.approx(column(tmp_path / "plain", "domain"), rel=1e-4)
-    assert (tmp_path / "count").read_text().split() == ["2", "2,16,32", "1,16,32"]  # the first tries the compiler
+    shallow = faults.at_start(tmp_path, faults.count_compilations, tmp_path / "shallow")
+    train(domains, tmp_path / "one", shallow, ranks=2, fsdp=True, compile=True, n_layer=1, variants="domain", **rows)
+    assert (tmp_path / "count").read_text() == (tmp_path / "shallow").read_text() != ""
 
 
 UNEVEN = {"batch_size": 1, "gradient_accumulation_steps": 5, "max_iters": 4}

@@ -75,7 +75,7 @@ def test_it_knows_the_edits_that_need_all_the_logits(edit, allows_it):
 
 
 def test_lora_on_conversations_is_refused_because_its_head_has_rows_of_its_own(trained, tmp_path):
-    chats = write_jsonl(tmp_path / "chats.jsonl", [{"prompt": "Go on.", "completion": tale} for tale in stories(30)])
+    chats = write_jsonl(tmp_path / "chats.jsonl", [{"prompt": tale, "completion": "Yes."} for tale in stories(30)])
     run("prepare.py", input=chats, out_dir=tmp_path / "data", tokenizer=trained)
     process = start_training(
         tmp_path / "data", tmp_path / "run", init_from=trained, variants="lora", sampled_softmax=64
