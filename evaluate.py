@@ -18,7 +18,7 @@ from tqdm import tqdm
 from configurator import Count, configure
 from model import AUTO, IGNORE, Transformer
 from parts import devices
-from parts.checkpoint import model_of, open_checkpoint
+from parts.checkpoint import model_of, open_checkpoint, training_data_of
 from parts.datasets import open_dataset
 from parts.distributed import World
 from parts.errors import UserError, command, note, printable, run_script
@@ -103,10 +103,11 @@ def _warn_if_trained_on(text: Tokens, saved: Checkpoint, tokenizer: Tokenizer) -
     from extras.scored_text import share_found
 
     trained_on: list[Tokens] = []
-    for name in _own_datasets(saved):
-        with suppress(UserError):  # the dataset need not be on this machine
-            sources = open_dataset(name, tokenizer)[1]
-            trained_on += [s.train for s in sources if s.fingerprint in saved.get("data", {}).get("sources", ())]
+    datasets = training_data_of(saved)
+    for name in dict.fromkeys(datasets["names"]):
+        with suppress(UserError):  # The dataset need not be on this machine.
+            _, sources = open_dataset(name, tokenizer)
+            trained_on += [source.train for source in sources if source.fingerprint in datasets["fingerprints"]]
     if share_found(text, trained_on) >= 0.25:
         note(
             "warning: the model was trained on this text, or on much of it, so the score flatters it. "

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from configurator import configure
-from extras.comparing import Curve, Group, LoggedRun, group_by_seed, group_name, read_runs, table, tokenizers_differ
+from extras.comparing import Curve, Group, LoggedRun, group_by_seed, group_name, read_runs, report, tokenizers_differ
 from parts.errors import UserError, command, import_optional, note, run_script, suggest
 
 if TYPE_CHECKING:
@@ -153,14 +153,15 @@ def main() -> None:
     for metric in metrics:
         _check_logged(runs, metric)
     groups = group_by_seed(runs)
-    print(table(groups), end="\n\n", flush=True)  # before the picture, which needs an extra
+    print(report(groups), end="\n\n", flush=True)  # before the picture, which needs an extra
 
     figure = _picture(groups, metrics, cfg.x)
     out.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(out, format=file_format)
     print(cfg.out)
-    best = min(runs, key=lambda run: run.best.get("val_bits_per_byte", np.inf))
-    note(f"to try the best: {command('sample', f'--ckpt={best.folder}')}")
+    if len({run.validation for run in runs}) == 1:
+        best = min(runs, key=lambda run: run.best.get("val_bits_per_byte", np.inf))
+        note(f"to try the best: {command('sample', f'--ckpt={best.folder}')}")
 
 
 if __name__ == "__main__":

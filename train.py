@@ -77,7 +77,7 @@ class Settings(RunSettings, LogSettings, ModelConfig):
     max_skipped: Free[Count] = 10  # give up after this many steps in a row whose loss or gradient is not finite
     # Evaluation
     eval_interval: Free[Count] = 250  # steps between evaluations, each followed by a checkpoint; 0 is only at the end
-    eval_iters: Free[Count] = 20  # batches of each split in an evaluation; 0 is the whole validation split
+    eval_iters: Free[Count] = AUTO  # batches per evaluation; auto scores the same tokens in every run, and 0 scores all
     patience: Free[Count] = 0  # stop early after this many evaluations without a new best val_loss; 0 never does
     check_causal: Free[bool] = True  # stop if the model sees later tokens, or decodes differently with a KV cache
     # Hardware
@@ -219,7 +219,7 @@ def evaluate(model: Transformer, data: Data, cfg: Settings, run: Run) -> dict[st
                 return {}
             with checks.evaluating(model), autocast(data.world.device, cfg):
                 scores.add(forward_batch(model, batch, cfg), batch)
-        metrics |= scores.of_split(split, data)
+        metrics |= scores.of_split(split, data, run.progress.eval_rows)
     return metrics
 
 
@@ -239,7 +239,7 @@ def main() -> None:
     cfg = build_config(Settings, settings, corpus)
     data = corpus.data_loader(cfg, run.saved)
     progress = run.progress  # The step, the tokens so far and the best val_loss. A resume restores them.
-    if not run.saved:
+    if not run.saved and cfg.eval_iters is not AUTO:
         progress.eval_rows = cfg.eval_iters * cfg.batch_size  # A resume keeps this, so that its losses stay comparable.
 
     def is_finished() -> bool:
@@ -316,7 +316,7 @@ def main() -> None:
             elif is_last_step:
                 raise log.divergence_error()
 
-    with run.begin(cfg, data.tokenizer, checkpoint), Log(vars(cfg), run, data, model) as log:
+    with run.begin(cfg, data, checkpoint), Log(vars(cfg), run, data, model) as log:
         evaluate_log_and_save()
         while not is_finished() and not run.is_stopping:
             started = run.clock()

@@ -1,4 +1,4 @@
-"""Comparing runs: reading their logs, grouping those that differ only in seed, and a table of the groups."""
+"""Comparing runs: reading their logs, grouping those that differ only in seed, and judging the differences."""
 
 import ast
 import hashlib
@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+import textwrap
 from array import array
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -18,12 +19,14 @@ import numpy as np
 from parts.errors import UserError, note, printable
 
 _NAMES_ONLY = ("out_dir", "wandb_project", "wandb_run_name")  # settings that tell runs apart without changing them
-_STRETCHES = 80  # into which a curve is cut
+_CURVE_POINTS = 80
+_WIDTH = 80  # columns of the table
+_FALSE_ALARMS = 0.05  # about how often a table may claim a difference between runs that differ only by chance
 
 
 @dataclass
 class Curve:
-    """Each stretch of the log as one point. The mean smooths it, and the extremes keep its spikes."""
+    """Each point stands for a part of the log. The mean smooths it, and the extremes keep its spikes."""
 
     x: np.ndarray
     mean: np.ndarray
@@ -37,6 +40,8 @@ class LoggedRun:
     folder: Path
     settings: dict[str, object]
     versions: dict[str, str]  # a short hash of the tokenizer and of each source file, where the run recorded them
+    not_given: set[str]  # the settings that a budget chose, or that were on auto
+    validation: str  # equal for runs that were scored on the same text
     curves: dict[str, Curve]  # of the metrics that were asked for and logged
     last: dict[str, float]  # each metric's last value
     best: dict[str, float]  # the line with the lowest val_loss
@@ -78,9 +83,17 @@ def _read_run(name: str, folder: Path, x_key: str, y_keys: Collection[str]) -> L
     curves = {key: _curve(np.frombuffer(values).reshape(-1, 2)) for key, values in pairs.items()}
     config = (folder / "config.py").read_text("utf-8", "replace") if (folder / "config.py").is_file() else ""
     versions = _code_versions(folder)
-    if fingerprint := re.search(r"(?m)^# tokenizer: (\w{1,8})", config):
-        versions["tokenizer"] = fingerprint[1]
-    return LoggedRun(name, folder, _settings_in(config), versions, curves, last, best)
+    comments = dict(re.findall(r"(?m)^# ([\w ]+): (.*)", config))
+    if "tokenizer" in comments:
+        versions["tokenizer"] = comments["tokenizer"][:8]
+    settings = _settings_in(config)
+    # An earlier release did not record which text it scored. These settings decided that.
+    deciding = ["dataset", "curriculum"] + (
+        ["eval_iters", "batch_size", "block_size"] if settings.get("eval_iters") else []
+    )
+    validation = comments.get("validation") or repr([settings.get(key) for key in deciding])
+    not_given = set(comments.get("not given", "").split())
+    return LoggedRun(name, folder, settings, versions, not_given, validation, curves, last, best)
 
 
 def _records(file: Path) -> Iterator[dict[str, float]]:
@@ -120,7 +133,7 @@ def _code_versions(folder: Path) -> dict[str, str]:
 
 
 def _curve(points: np.ndarray) -> Curve:  # (N, 2)
-    starts = np.linspace(0, len(points), min(_STRETCHES, len(points)), endpoint=False).astype(int)
+    starts = np.linspace(0, len(points), min(_CURVE_POINTS, len(points)), endpoint=False).astype(int)
     x, mean = np.add.reduceat(points, starts).T / np.diff(starts, append=len(points))
     x[-1] = points[-1, 0]  # so that the curve ends where the run does
     return Curve(x, mean, np.minimum.reduceat(points[:, 1], starts), np.maximum.reduceat(points[:, 1], starts))
@@ -134,19 +147,36 @@ def tokenizers_differ(runs: list[LoggedRun]) -> bool:
 
 
 def group_by_seed(runs: list[LoggedRun]) -> list[Group]:
-    """Runs that are the same but for the seed form a group. Any other run is a group of one."""
-    alike = defaultdict(list)
+    """Runs of the same experiment with different seeds form a group. Any other run is a group of one."""
+    experiments: list[Group] = []
     for run in runs:
-        recipe = repr([sorted(item for item in run.settings.items() if item[0] != "seed"), run.versions])
-        alike[recipe if "seed" in run.settings else run.name].append(run)
+        for group in experiments:
+            if all(_is_same_experiment(run, other) for other in group):
+                group.append(run)
+                break
+        else:
+            experiments.append([run])
+
     groups = []
-    for group in alike.values():
+    for group in experiments:
         if len({run.settings.get("seed") for run in group}) == len(group):
             groups.append(group)
-        else:  # what sets them apart is not recorded, so any mean could mix two experiments
+        else:  # Whatever sets them apart was not recorded, so their mean could mix two experiments.
             note(f"{group_name(group)} have the same settings, and some the same seed, so each stands alone")
             groups += [[run] for run in group]
     return groups
+
+
+def _is_same_experiment(one: LoggedRun, other: LoggedRun) -> bool:
+    is_recorded = "seed" in one.settings and "seed" in other.settings
+    has_same_code_and_text = (one.versions, one.validation) == (other.versions, other.validation)
+    return is_recorded and has_same_code_and_text and not _different_settings(one, other)
+
+
+def _different_settings(one: LoggedRun, other: LoggedRun) -> set[str]:
+    """A budget chooses by the clock, so its choices differ even between seeds. They do not count."""
+    keys = (one.settings.keys() | other.settings.keys()) - (one.not_given & other.not_given) - {"seed"}
+    return {key for key in keys if one.settings.get(key) != other.settings.get(key)}
 
 
 def group_name(group: Group) -> str:
@@ -160,58 +190,113 @@ def group_name(group: Group) -> str:
     return start + "{" + ",".join(rest.removesuffix(end) for rest in rests) + "}" + end
 
 
-def _mean_and_spread(values: list[float | None], form: str) -> str:
-    """The spread is the standard deviation. A dash stands for a figure that one of the runs lacks."""
-    known = [value for value in values if value is not None]
-    if len(known) < len(values):
-        return "-"
-    if len(set(known)) == 1:
-        return format(known[0], form)
-    return f"{np.mean(known):{form}} ± {np.std(known, ddof=1):{form}}"
+def report(groups: list[Group]) -> str:
+    """A table for each validation text, with its groups ranked, and then what sets each group apart."""
+    by_text = defaultdict(list)
+    for group in groups:
+        by_text[group[0].validation].append(group)
+    sections = [_table(comparable) for comparable in by_text.values()]
+    if len(by_text) > 1:
+        sections.append(
+            textwrap.fill(
+                "Each table's runs were scored on different text, so the tables cannot be compared. For figures that "
+                "can, give every run the same text: evaluate.py --ckpt=RUN --input=TEXT",
+                _WIDTH,
+            )
+        )
+    runs = [run for group in groups for run in group]
+    sections.append("\n".join(_describe(group, runs) for group in groups))
+    return "\n\n".join(sections)
 
 
-def _differences(run: LoggedRun, runs: list[LoggedRun]) -> str:
-    """Those of a run's settings and versions that are not the same in all of `runs`."""
+def _table(groups: list[Group]) -> str:
+    # The loss of a token depends on the tokenizer, and bits per byte do not.
+    in_bits = tokenizers_differ([run for group in groups for run in group])
+    metric = "val_bits_per_byte" if in_bits else "val_loss"
+    ranked = sorted(groups, key=lambda group: np.mean(_best_values(group, metric)))
+    rows = [["run", "val_loss", "bits/byte", "behind the best", "verdict"]]
+    for group in ranked:
+        loss = "-" if in_bits else _format_mean(_best_values(group, "val_loss"))
+        bits = _format_mean(_best_values(group, "val_bits_per_byte"))
+        rows.append([group_name(group), loss, bits, *_compare(group, ranked, metric)])
+
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    widths[0] = min(widths[0], _WIDTH - sum(width + 2 for width in widths[1:]))
+    lines = []
+    for name, *cells in rows:
+        if len(name) > widths[0]:  # A long name gets a line of its own.
+            lines += textwrap.wrap(name, _WIDTH)
+            name = ""
+        lines.append("  ".join(cell.ljust(width) for cell, width in zip([name, *cells], widths, strict=True)).rstrip())
+    return "\n".join(lines)
+
+
+def _best_values(group: Group, metric: str) -> np.ndarray:
+    """Infinite for a run that has not been evaluated yet."""
+    return np.array([run.best.get(metric, math.inf) for run in group])
+
+
+def _format_mean(values: np.ndarray) -> str:
+    return f"{values.mean():.4f}" if np.isfinite(values).all() else "-"
+
+
+def _compare(group: Group, ranked: list[Group], metric: str) -> tuple[str, str]:
+    """The difference from the best group with its standard error, and a verdict by Student's t-test."""
+    values = _best_values(group, metric)
+    best = _best_values(ranked[0], metric)
+    if not np.isfinite(values).all():
+        return "", "not evaluated"
+    if group is ranked[0]:
+        return "", "best" if all(map(_is_finished, group)) else "unfinished"
+    difference = values.mean() - best.mean()
+    if not all(map(_is_finished, group + ranked[0])):
+        return f"+{difference:.4f}", "unfinished"
+    if min(len(values), len(best)) < 2:
+        return f"+{difference:.4f}", "needs 2 seeds"
+
+    degrees_of_freedom = len(values) + len(best) - 2
+    variance = (values.var() * len(values) + best.var() * len(best)) / degrees_of_freedom
+    standard_error = math.sqrt(variance * (1 / len(values) + 1 / len(best)))
+    # The more groups there are, the more chances luck has, so each must show stronger evidence.
+    is_clear = p_value(difference, standard_error, degrees_of_freedom) < _FALSE_ALARMS / (len(ranked) - 1)
+    return f"+{difference:.4f} ± {standard_error:.4f}", "worse" if is_clear else "within noise"
+
+
+def p_value(difference: float, standard_error: float, degrees_of_freedom: int) -> float:
+    """How often chance alone gives a difference this large, in either direction."""
+    # With t = sqrt(df) tan(angle), the density of Student's t is proportional to cos(angle)^(df - 1).
+    angles = np.linspace(0, math.pi / 2, 100_001)
+    density = np.cos(angles) ** (degrees_of_freedom - 1)
+    observed = math.atan2(difference, standard_error * math.sqrt(degrees_of_freedom))
+    return float(density[angles >= observed].sum() / density.sum())
+
+
+def _is_finished(run: LoggedRun) -> bool:
+    return (run.folder / "finished").exists() or run.last.get("step") == run.settings.get("max_iters")
+
+
+def _describe(group: Group, runs: list[LoggedRun]) -> str:
+    """The group's mean size and cost, and the settings and files in which it differs from other runs."""
+    facts = []
+    forms = {"parameters": "{:,.0f} parameters", "step": "{:,.0f} steps", "tokens": "{:,.0f} tokens"}
+    for key, form in (forms | {"flops": "{:.2e} FLOPs", "seconds": "{:,.1f} s"}).items():
+        if all(key in run.last for run in group):
+            facts.append(form.format(np.mean([run.last[key] for run in group])))
+    lines = [", ".join(facts), " ".join(_differences(group[0], runs))]
+    wrapped = [textwrap.fill(line, _WIDTH, initial_indent="    ", subsequent_indent="    ") for line in lines if line]
+    return printable("\n".join([textwrap.fill(group_name(group), _WIDTH), *wrapped]))
+
+
+def _differences(run: LoggedRun, runs: list[LoggedRun]) -> list[str]:
+    keys = {key for other in runs if other.settings for key in _different_settings(run, other)}
     found = []
     for key, value in run.settings.items():
-        if key != "seed" and any(other.settings and other.settings.get(key) != value for other in runs):
+        if key in keys:
             found.append(f"{key}={value:.10g}" if isinstance(value, float) else f"{key}={value!r}")
     for name, version in run.versions.items():
-        if any(other.versions.get(name, version) != version for other in runs):
+        others = {other.versions.get(name) for other in runs if other.versions}
+        if name.startswith(("extras/", "variants/", "tokenizer")):  # Where a run lacks these, its settings say why.
+            others.discard(None)
+        if others != {version}:
             found.append(f"{name}@{version}")
-    return " ".join(found)
-
-
-def _row(group: Group, runs: list[LoggedRun]) -> dict[str, str]:
-    def last(key: str, form: str) -> str:
-        return _mean_and_spread([run.last.get(key) for run in group], form)
-
-    def best(key: str) -> str:
-        return _mean_and_spread([run.best.get(key) for run in group], ".4f")
-
-    planned = group[0].settings.get("max_iters")
-    is_unfinished = planned and any(run.last.get("step") != planned for run in group)
-    return {
-        "run": group_name(group),
-        "best val_loss": "-" if tokenizers_differ(runs) else best("val_loss"),
-        "bits per byte": best("val_bits_per_byte"),
-        "parameters": last("parameters", ",.0f"),
-        "steps": last("step", ",.0f") + (f" of {planned:,}" if is_unfinished else ""),
-        "tokens": last("tokens", ",.0f"),
-        "FLOPs": last("flops", ".2e"),
-        "seconds": last("seconds", ",.1f"),
-        "settings that differ": _differences(group[0], runs) or "-",
-    }
-
-
-def table(groups: list[Group]) -> str:
-    """A row for each group, in Markdown, without the columns that hold nothing."""
-    runs = [run for group in groups for run in group]
-    rows = [_row(group, runs) for group in groups]
-    columns = []
-    for title in rows[0]:
-        cells = [row[title] for row in rows]
-        if set(cells) != {"-"}:
-            width = max(map(len, [title, *cells]))
-            columns.append([cell.ljust(width) for cell in (title, "-" * width, *cells)])
-    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
+    return found

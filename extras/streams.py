@@ -15,6 +15,7 @@ from parts.documents import Chunk
 from parts.errors import UserError, note
 from parts.files import Checkpoint
 from parts.holdout import Document
+from parts.scoring import VAL_TOKENS
 from parts.shards import Source, Tokens, token_type
 from parts.text import Reader, Reading
 from parts.tokenizer import Tokenizer
@@ -193,7 +194,10 @@ def open_streams(
 
     # A resumed run keeps its validation text, and the commit of each dataset.
     stored = saved["data"] if saved else {}
-    val_tokens = settings["eval_iters"] * settings["batch_size"] * settings["block_size"] // len(names) or 100_000
+    if settings["eval_iters"] is None:
+        val_tokens = VAL_TOKENS // len(names)
+    else:
+        val_tokens = settings["eval_iters"] * settings["batch_size"] * settings["block_size"] // len(names) or 100_000
     val_tokens = stored.get("val_tokens", max(val_tokens, settings["block_size"] + 1))
     sources: list[Source] = []
     for name in names:

@@ -23,10 +23,13 @@ from parts.tokenizer import FILE_NAMES, Tokenizer, load_tokenizer, tokenizer_to_
 FORMAT = 3
 
 # For `upgrade`: what earlier releases chose when it was not given, for any run, and for a budget or a fine-tune.
-_CHOSEN_FOR_ANY_RUN = ("block_size", "batch_size", "max_iters", "eval_interval", "warmup_iters", "shortlist", "copying")
+_CHOSEN_FOR_ANY_RUN = (
+    *("block_size", "batch_size", "max_iters", "warmup_iters", "eval_interval", "eval_iters"),
+    *("shortlist", "copying"),
+)
 _CHOSEN_FOR_A_PLAN = (
     *("n_layer", "n_head", "n_embd", "mlp_hidden", "tie_embeddings", "qk_norm", "rope_theta", "init_std", "dropout"),
-    *("gradient_accumulation_steps", "shift_windows", "sampled_softmax", "compile", "eval_iters"),
+    *("gradient_accumulation_steps", "shift_windows", "sampled_softmax", "compile"),
     *("schedule", "decay_fraction", "min_lr", "learning_rate", "optimizer", "beta1", "beta2", "weight_decay"),
     *("muon_lr", "muon_momentum", "muon_split"),
 )
@@ -118,6 +121,17 @@ def is_unfinished(saved: Checkpoint) -> bool:
         return False
     out_of_patience = 0 < saved["settings"]["patience"] <= saved["progress"]["evaluations_since_best"]
     return saved["step"] < saved["settings"]["max_iters"] and not out_of_patience
+
+
+def training_data_of(saved: Checkpoint) -> dict[str, list[str]]:
+    """The "names" and the "fingerprints" of the datasets that trained this model, and any model that it came from."""
+    earlier = (saved.get("source") or {}).get("trained_on", {})
+    dataset = saved["settings"].get("dataset", [])
+    names = [dataset] if isinstance(dataset, str) else list(dataset)
+    return {
+        "names": earlier.get("names", []) + names,
+        "fingerprints": earlier.get("fingerprints", []) + saved.get("data", {}).get("sources", []),
+    }
 
 
 def model_of(saved: Checkpoint, allow_changed_model: bool = False, **changes: object) -> Transformer:

@@ -1,12 +1,13 @@
 """A dataset of conversations as it is stored: the tokens, and where the replies are among them."""
 
+import copy
 import math
 import zlib
 
 import numpy as np
 
 from parts.errors import UserError
-from parts.shards import Shard, Source, Tokens
+from parts.shards import Shard, Source, Tokens, spread_evenly
 from parts.tokenizer import Tokenizer
 
 
@@ -18,11 +19,29 @@ class Conversations(Tokens):
 
     def __init__(self, shards: list[Shard], tokenizer: Tokenizer, replies: np.ndarray) -> None:
         super().__init__(shards, tokenizer)
-        self.reply_starts, self.reply_ends = replies[:, 0] + replies[:, 1], replies[:, 0] + replies[:, 2]
+        self._index(replies)
+
+    def _index(self, replies: np.ndarray) -> None:
+        self.replies = replies
+        self.reply_starts = replies[:, 0] + replies[:, 1]
+        self.reply_ends = replies[:, 0] + replies[:, 2]
+        # A conversation counts up to the end of its last reply.
         is_last = np.diff(replies[:, 0], append=-1) != 0
-        self.starts, self.ends = replies[is_last, 0], self.reply_ends[is_last]  # of each, up to its last reply
-        self.scored, self.bytes = int((self.reply_ends - self.reply_starts).sum()), int(replies[:, 3].sum())
+        self.starts = replies[is_last, 0]
+        self.ends = self.reply_ends[is_last]
+        self.scored = int((self.reply_ends - self.reply_starts).sum())
+        self.bytes = int(replies[:, 3].sum())
         self._layouts: dict[tuple[int, bool], Tokens] = {}
+
+    def sample(self, tokens: int) -> "Conversations":
+        """Whole conversations from across the split, with about this many tokens in all."""
+        if self.targets <= tokens:
+            return self
+        count = math.ceil(len(self.starts) * tokens / self.targets)
+        chosen = self.starts[spread_evenly(count, len(self.starts))]
+        sample = copy.copy(self)
+        sample._index(self.replies[np.isin(self.replies[:, 0], chosen)])
+        return sample
 
     def reply_at(self, places: np.ndarray | int) -> np.ndarray:
         """The reply that holds each place, or else the next one."""

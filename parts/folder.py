@@ -1,24 +1,18 @@
-"""The files in a run's folder: its checkpoints, its log, and the record of the code that trained it."""
+"""The files in a run's folder: its checkpoints and its log."""
 
 import itertools
-import json
 import math
-import platform
 import re
 import shutil
-import subprocess
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 
-import torch
-
 from parts.checkpoint import read_checkpoint
-from parts.errors import DamagedCheckpoint, note
+from parts.code_record import code_records
+from parts.errors import DamagedCheckpoint
 from parts.files import Checkpoint, link, replacing
 
 CHECKPOINT_NAME = re.compile(r"(latest|best|recent_\d{8,}|snapshot_\d{8,})\.pt")
-_PROJECT = Path(__file__).parents[1]
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -93,56 +87,3 @@ def cut_log(path: Path, step: int) -> None:
             match = re.match(rb'\{"step": (\d+).*\}\r?\n', line)
             if match and int(match[1]) < step:
                 file.write(line)
-
-
-def code_records(folder: Path) -> list[Path]:
-    """The folders code/STEP, oldest first. Each holds the code that trained the run from that step on."""
-    records = [about.parent for about in folder.glob("code/*/about.json")]
-    return sorted(record for record in records if re.fullmatch(r"\d{8,}", record.name))
-
-
-def edited_files(record: Path) -> list[str]:
-    """The source files of a record that the project no longer has in that form."""
-    edited = []
-    for copy in sorted(record.rglob("*.py")):
-        name = copy.relative_to(record).as_posix()
-        if not (_PROJECT / name).is_file() or (_PROJECT / name).read_bytes() != copy.read_bytes():
-            edited.append(name)
-    return edited
-
-
-def record_code(folder: Path, step: int, variants: list[str]) -> None:
-    """Write the source, its commit and the packages' versions to code/STEP, unless the last record says the same."""
-    sources = ["model.py", "train.py", *(f"variants/{name}.py" for name in variants)]
-    about = {
-        "commit": _git("rev-parse", "HEAD").decode().strip() or None,
-        "python": platform.python_version(),
-        "torch": torch.__version__,
-        "numpy": version("numpy"),
-        "sentencepiece": version("sentencepiece"),
-    }
-    files = {name: (_PROJECT / name).read_bytes() for name in sources}
-    files["changes.diff"] = _git("diff", "HEAD")
-    files["about.json"] = json.dumps(about, indent=1).encode()  # It is written last, and marks the record as complete.
-
-    # A record of a later step, or of an earlier attempt to start, did not train these weights.
-    for record in code_records(folder):
-        if int(record.name) > step or step == 0:
-            shutil.rmtree(record)
-    if records := code_records(folder):
-        last = records[-1]
-        if edited := edited_files(last):
-            note(f"edited since step {int(last.name):,}: {', '.join(edited)}")
-        if all((last / name).is_file() and (last / name).read_bytes() == data for name, data in files.items()):
-            return
-    for name, data in files.items():
-        path = folder / "code" / f"{step:08d}" / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(data)
-
-
-def _git(*arguments: str) -> bytes:
-    if (_PROJECT / ".git").exists():
-        with suppress(OSError):
-            return subprocess.run(["git", "-C", _PROJECT, *arguments], capture_output=True).stdout
-    return b""

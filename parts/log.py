@@ -78,7 +78,7 @@ def describe_run(settings: Values, data: Data, run: Run, model: Transformer) -> 
         note(f"{action} the run in {run.path} from step {run.progress.step}")
 
 
-def _mention_noisy_validation(data: Data, eval_rows: int) -> None:
+def _mention_noisy_validation(data: Data, eval_rows: int | None) -> None:
     held_out = sum(tokens.scored for tokens in data.val)
     all_rows = sum(tokens.targets for tokens in data.val) / data.cfg.block_size
     scored = round(held_out * min(1, (eval_rows or all_rows) / all_rows))

@@ -17,7 +17,7 @@ from parts.distributed import UNDER_TORCHRUN, launch_time
 class Progress:
     """The counters of a run. Every checkpoint stores them."""
 
-    eval_rows: int = 0  # rows of each split in an evaluation; 0 is the whole validation split
+    eval_rows: int | None = None  # rows of each split in an evaluation; 0 is all of validation, None the default sample
     flops_per_token: float = 0
     step: int = 0
     tokens: int = 0  # tokens that the model has been trained on

@@ -9,9 +9,9 @@ from parts.assembly import variant_names
 from parts.batches import Corpus
 from parts.conversations import context_for
 from parts.mixture import Mixture
+from parts.scoring import VAL_TOKENS
 
 FINE_TUNE_EPOCHS = 3
-FINE_TUNE_EVALUATIONS = 10  # Its best weights may come early.
 _MAX_DEFAULT_EPOCHS = 40  # Beyond this, the plain recipe does nothing but memorise.
 
 
@@ -87,14 +87,13 @@ def fine_tune_settings(given: Values, text: TextSize, limits: Limits, tokens: fl
     values |= {"schedule": "wsd", "decay_fraction": 0.6, "min_lr": 0.0, "warmup_iters": min(1000, steps // 10)}
     values["weight_decay"] = 0.0
 
-    # The best weights are chosen on at least 16,384 tokens.
-    values |= evaluation_settings(values, FINE_TUNE_EVALUATIONS)
-    if text.val_tokens > 2**14:
-        enough = math.ceil(2**14 / (values["batch_size"] * values["block_size"]))
-        values["eval_iters"] = max(values["eval_iters"], enough)
-    else:
-        values["eval_iters"] = 0
+    values["eval_interval"] = math.ceil(steps / fine_tune_evaluations(steps * tokens_per_step(values), text))
     return {key: value for key, value in values.items() if key not in given}
+
+
+def fine_tune_evaluations(tokens: float, text: TextSize) -> int:
+    """Ten, because the best weights may come early; or fewer, if they would take over a third of training's time."""
+    return int(max(1, min(10, tokens / max(1, min(text.val_tokens, VAL_TOKENS)))))
 
 
 def context_for_tokens(tokens: float, given: Values) -> int:
@@ -128,14 +127,6 @@ def batch_settings(tokens: float, block_size: int, given: Values, text: TextSize
     batch_size = given.get("batch_size", math.ceil(rows_per_rank * limits.ranks / max(1, micro_batches)))
     steps = given.get("max_iters", max(1, round(tokens / max(1, batch_size * micro_batches * block_size))))
     return {"batch_size": batch_size, "gradient_accumulation_steps": micro_batches, "max_iters": steps}
-
-
-def evaluation_settings(values: Values, evaluations: int) -> Values:
-    """eval_interval and eval_iters, such that all evaluations together take about 1% of the time."""
-    steps = values["max_iters"]
-    evaluations = max(1, min(steps, evaluations))
-    batches = 0.015 * steps * values["gradient_accumulation_steps"] / evaluations
-    return {"eval_interval": math.ceil(steps / evaluations), "eval_iters": min(100, max(4, round(batches)))}
 
 
 def tokens_in_epochs(given: Values, block_size: int, text: TextSize) -> float:

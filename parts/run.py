@@ -20,14 +20,14 @@ import torch
 
 from configurator import Values, marked
 from model import Amount, Count, Free, Shape, Transformer
-from parts import folder
-from parts.assembly import variant_names
-from parts.checkpoint import FORMAT, check_probe, model_of, open_checkpoint, read_checkpoint
+from parts import code_record, folder
+from parts.batches import Data
+from parts.checkpoint import FORMAT, check_probe, model_of, open_checkpoint, read_checkpoint, training_data_of
 from parts.distributed import World
 from parts.errors import DamagedCheckpoint, UserError, note
 from parts.files import Checkpoint, lock_folder, replacing
 from parts.progress import Clock, Progress, StopRequest
-from parts.tokenizer import Tokenizer
+from parts.scoring import validation_fingerprint
 
 _T = TypeVar("_T")
 Once = Annotated[_T, "once"]  # This kind of setting belongs to one command, so checkpoints do not store it.
@@ -60,6 +60,7 @@ class Run:
         self.clock = Clock()
         self.stop = StopRequest(cfg.max_minutes)
         self._lock: ExitStack | None = None
+        code_record.imported_sources()  # Read them now, before anyone edits them for the next experiment.
 
         # Only rank 0 has the weights and the optimizer state of these.
         self.saved: Checkpoint | None = None  # the checkpoint that is resumed
@@ -112,8 +113,8 @@ class Run:
 
     def _find_interrupted(self) -> Checkpoint | None:
         """The folder's run, if it is unfinished and has today's code. parts/settings.py compares all the rest."""
-        records = folder.code_records(self.path)
-        if (self.path / "finished").exists() or not records or folder.edited_files(records[-1]):
+        records = code_record.code_records(self.path)
+        if (self.path / "finished").exists() or not records or code_record.edited_files(records[-1]):
             return None
         if self.cfg.resume_from and not self._began_from(Path(self.cfg.resume_from).expanduser()):
             return None
@@ -199,9 +200,10 @@ class Run:
             raise UserError(f"fine-tuning into {self.path} would replace {name}. Choose another --out_dir.")
         base = open_checkpoint(name)
         base.pop("optimizer", None)
-        if base.get("source"):  # The base is a fine-tune itself. An export credits the first model of the chain.
-            name = base["source"]["name"]
-        return base | {"source": {"name": name, "checksum": _checksum(base["model"])}}
+        # The base may be a fine-tune itself. Its datasets are kept, so that evaluate.py can recognise their text.
+        earlier = base.get("source") or {}
+        source = {"name": earlier.get("name", name), "checksum": _checksum(base["model"])}
+        return base | {"source": source | {"trained_on": training_data_of(base)}}
 
     def _refuse_changed_base(self) -> None:
         assert self.saved
@@ -236,22 +238,33 @@ class Run:
             message = f"the run in {self.path} already stands at step {step}"
         else:
             return False
-        self.world.on_main(self._refuse_changed_model)
+        if edited := self.world.on_main(self._check_edited_code):
+            message += (
+                f". Its result is the old code's, because these files have been edited since: {', '.join(edited)}. "
+                "To train with the new code, choose another --out_dir or add --overwrite"
+            )
         note(message)
         return True
 
-    def _refuse_changed_model(self) -> None:
+    def _check_edited_code(self) -> list[str]:
+        """The files that have been edited since the run last trained. An edit that changes the model is refused."""
         assert self.saved
-        if any(map(folder.edited_files, folder.code_records(self.path)[-1:])):
+        records = code_record.code_records(self.path)
+        edited = code_record.edited_files(records[-1]) if records else []
+        if edited:
             model_of(self.saved, self.cfg.allow_changed_model)
+        return edited
 
     # Preparing the folder.
 
     @contextmanager
-    def begin(self, cfg: RunSettings, tokenizer: Tokenizer, checkpoint: Callable[[], Checkpoint]) -> Iterator[None]:
+    def begin(self, cfg: RunSettings, data: Data, checkpoint: Callable[[], Checkpoint]) -> Iterator[None]:
         """Make the folder ready for the next step. The command has passed all its checks by now."""
         self.cfg = cfg
-        self._tokenizer_fingerprint = tokenizer.fingerprint
+        self._fingerprints = {
+            "tokenizer": data.tokenizer.fingerprint,
+            "validation": validation_fingerprint(data, self.progress.eval_rows),
+        }
         self.stop.listen()
         self.world.on_main(self._claim_folder)
         try:
@@ -339,7 +352,7 @@ class Run:
         if not self.saved:
             (self.path / "wandb_id").unlink(missing_ok=True)
         folder.cut_log(self.path / "metrics.jsonl", step)
-        folder.record_code(self.path, step, variant_names(vars(self.cfg)["variants"]))
+        code_record.record_code(self.path, step)
 
     def _retire(self, files: list[Path], reason: str) -> None:
         if not self._starts_over:
@@ -426,10 +439,14 @@ class Run:
             recent = [file for file in folder.checkpoints_in(self.path) if "recent_" < file.name <= newest]
             for old in recent[self.cfg.keep_last :]:
                 old.unlink()
+        code_record.record_late_imports(self.path)
         folder.remove_unused_shards(self.path)
 
     def _write_config(self, settings: Values) -> None:
-        lines = [_CONFIG_HEADER, f"# tokenizer: {self._tokenizer_fingerprint}"]
+        # plot.py reads the comments, to tell which runs can be compared.
+        not_given = sorted({*self.chosen, *vars(self.cfg)["auto_settings"]})
+        lines = [_CONFIG_HEADER, *(f"# {name}: {value}" for name, value in self._fingerprints.items())]
+        lines.append(f"# not given: {' '.join(not_given)}")
         lines += [f"{key} = {value!r}" for key, value in settings.items()]
         with replacing(self.path / "config.py") as file:
             file.write("".join(f"{line}\n" for line in lines).encode())

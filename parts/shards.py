@@ -24,6 +24,14 @@ def token_type(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
 
 
+def spread_evenly(count: int, total: int) -> np.ndarray:
+    """`count` of the numbers below `total`, one from each equal part of that range, and always the same ones."""
+    edges = np.arange(count + 1) * total // count
+    # The place within a part varies, so that the choice cannot fall in step with a period of the text or of its rows.
+    places = np.arange(count) * 0.618 % 1
+    return edges[:-1] + (places * np.diff(edges)).astype(np.int64)
+
+
 class Shard:
     """A file of ids, which must stay as it was when it was opened."""
 

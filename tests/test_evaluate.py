@@ -62,3 +62,10 @@ def test_a_dataset_that_was_prepared_anew_is_not_scored_as_the_runs_own(dataset,
     Process("evaluate.py", ckpt=tmp_path / "run").is_refused("no longer holds", "--dataset")
     run("evaluate.py", ckpt=tmp_path / "run", dataset=data)
     Process("evaluate.py", ckpt=tmp_path / "run", limit=5).is_refused("--limit has no effect without --tasks")
+
+
+def test_the_training_text_of_a_fine_tunes_base_is_recognised(trained, corpus, domains, tmp_path):
+    tuned = trained
+    for name in ("once", "twice"):
+        run("train.py", init_from=tuned, dataset=f"{domains}:maths", out_dir=(tuned := tmp_path / name), max_iters=1)
+    assert "was trained on this text" in run("evaluate.py", ckpt=tuned, input=corpus).err

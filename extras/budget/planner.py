@@ -17,6 +17,7 @@ from parts.assembly import build_model, with_variant_settings
 from parts.batches import Corpus
 from parts.errors import UserError, has_extra, note
 from parts.run import Run
+from parts.scoring import TRAIN_TOKENS, VAL_TOKENS
 from parts.settings import BUDGETS, build_config
 from parts.timing import StepCost, typical_time
 
@@ -33,12 +34,18 @@ class Times:
 
     step: float
     set_up: float = 0  # building the model, and exiting
-    eval_batch: float = 0  # one batch of each split
+    eval_token: float = 0  # scoring one token
     save: float = 0
-    val_batches: float = 0  # This one is a count: the batches in the whole validation split.
+    val_tokens: float = 0  # This one is a count: the tokens in the validation split.
 
     def of_evaluation(self, values: Values) -> float:
-        return self.eval_batch * (values["eval_iters"] or self.val_batches) + self.save
+        if values.get("eval_iters") is None:
+            tokens = min(self.val_tokens, VAL_TOKENS) + TRAIN_TOKENS
+        elif values["eval_iters"] == 0:
+            tokens = 2 * self.val_tokens
+        else:
+            tokens = 2 * values["eval_iters"] * values["batch_size"] * values["block_size"]
+        return tokens * self.eval_token + self.save
 
     def of_run(self, values: Values) -> float:
         steps = values["max_iters"]
@@ -117,7 +124,7 @@ class Budget:
         times = self._time(values)
         s = replace(s, seconds=self.seconds, speed=_speed(values, times))
         self.seconds += (steps - self.run.progress.step) * times.step  # An unfinished run keeps the time it had left.
-        overhead = times.set_up + rule.evaluation_count(s) * times.of_evaluation(values)
+        overhead = times.set_up + rule.evaluation_count(values, s) * times.of_evaluation(values)
         affordable = self.run.progress.step + (self._seconds_left() - overhead) / times.step
         new_steps = max(round(min(affordable, max_steps)), steps + _MIN_STEPS)
         chosen = {key: value for key, value in rule.lengthen(values, new_steps, s).items() if key not in given}
@@ -188,7 +195,7 @@ class Budget:
             s, times = measure(chosen | given)
 
         seconds_left = self._seconds_left()
-        shortest = times.of_run(chosen | {"max_iters": _MIN_STEPS, "eval_interval": 0, "eval_iters": 1} | given)
+        shortest = times.of_run(chosen | {"max_iters": _MIN_STEPS, "eval_interval": 0} | given)
         if shortest > seconds_left and "max_iters" not in given:
             key = "budget_minutes" if self.has_clock else "budget_flops"
             enough = 1.4 * given[key] * (1 + (shortest - seconds_left) / self.seconds)
@@ -218,16 +225,15 @@ class Budget:
         if cfg.compile:  # The real run finds the compiler's work in its cache.
             set_up *= 0.4
 
-        # Evaluation uses the whole head. Its forward pass costs a third of a training pass, and there are two splits.
+        # Evaluation uses the whole head, and a forward pass costs a third of a training pass.
         full_cost = rule.cost_per_token(values | {"sampled_softmax": 0})
-        training_pass = step / cfg.gradient_accumulation_steps * full_cost / rule.cost_per_token(values)
-        val_targets = sum(source.val.in_windows(cfg.block_size, packed=False).targets for source in self.corpus.sources)
+        training_token = step / recipe.tokens_per_step(values) * full_cost / rule.cost_per_token(values)
         return Times(
             step=step,
             set_up=set_up + step + _EXIT_SECONDS,
-            eval_batch=training_pass * 2 / 3,
+            eval_token=training_token / 3,
             save=12 * full_cost / _SAVED_BYTES_PER_SECOND,
-            val_batches=val_targets / (cfg.block_size * cfg.batch_size),
+            val_tokens=sum(source.val.targets for source in self.corpus.sources),
         )
 
     def _free_memory(self) -> None:

@@ -66,7 +66,7 @@ def choose(s: Situation) -> Values:
         values |= recipe.batch_settings(tokens, values["block_size"], s.given, s.text, _limits(values, s))
         values |= _regularisation(values, s) | s.given
         values |= _optimizer(values, s) | s.given
-        values |= recipe.evaluation_settings(values, evaluation_count(s))
+        values["eval_interval"] = math.ceil(values["max_iters"] / evaluation_count(values, s))
 
     # Compiling takes a minute or more. The figure for a GPU is a guess.
     is_long = s.seconds > (900 if s.on_cpu else 240)
@@ -278,11 +278,11 @@ def _optimizer(values: Values, s: Situation) -> Values:
     }
 
 
-def evaluation_count(s: Situation) -> int:
-    """One evaluation and checkpoint every 45 seconds, and at most 20."""
+def evaluation_count(values: Values, s: Situation) -> int:
+    """One evaluation and checkpoint every 90 seconds, and at most 20."""
     if s.is_fine_tune:
-        return recipe.FINE_TUNE_EVALUATIONS
-    return max(1, round(min(20, s.seconds / 45)))
+        return recipe.fine_tune_evaluations(_affordable_tokens(values, s), s.text)
+    return max(1, round(min(20, s.seconds / 90)))
 
 
 def lengthen(stored: Values, steps: int, s: Situation) -> Values:
@@ -292,5 +292,5 @@ def lengthen(stored: Values, steps: int, s: Situation) -> Values:
         changes[key] = two_digits(stored[key] * (stored["max_iters"] / steps) ** 0.3)
     if not s.is_fine_tune:
         changes["weight_decay"] = max(stored["weight_decay"], _regularisation(stored | changes, s)["weight_decay"])
-    changes["eval_interval"] = math.ceil(max(1, steps - stored["max_iters"]) / evaluation_count(s))
+    changes["eval_interval"] = math.ceil(max(1, steps - stored["max_iters"]) / evaluation_count(stored, s))
     return changes

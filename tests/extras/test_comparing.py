@@ -1,21 +1,21 @@
 """plot.py: its table and its picture."""
 
 import json
+import random
 import re
 import shutil
-import statistics
 import tracemalloc
 
 import faults
 import matplotlib.image
 import numpy as np
 import pytest
-from helpers import ROOT, TINY, Process, column, flags, run, write_jsonl
+from helpers import ROOT, TINY, Process, column, flags, fork_with, run, train, write_jsonl
 from matplotlib.figure import Figure
 from test_as_a_user import shell
 
 import plot
-from extras.comparing import group_by_seed, read_runs, table
+from extras.comparing import group_by_seed, p_value, read_runs, report
 
 BLUE, ORANGE = (31, 119, 180), (255, 127, 14)
 
@@ -37,13 +37,30 @@ def made_up_run(folder, val_losses=(3.0, 2.0, 2.5), flops=10**9, tokenizer="", *
     return folder
 
 
+def report_of(*folders):
+    return report(group_by_seed(read_runs(list(map(str, folders)), "step", [])))
+
+
 def table_of(*folders):
-    return rows_of(table(group_by_seed(read_runs(list(map(str, folders)), "step", []))))
+    return rows_of(report_of(*folders))
 
 
 def rows_of(printed):
-    header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in re.findall(r"(?m)^\|.*", printed))
-    return {row[0]: dict(zip(header, row, strict=True)) for row in rows}
+    """Each row's cells by their headings, with the lines below the tables as its "size" and its "differences"."""
+    rows = {}
+    for section in printed.split("\n\n"):
+        if section.startswith("run  "):
+            header, *lines = section.splitlines()
+            starts = {match[0]: match.start() for match in re.finditer(r"\S+( \S+)*", header)}
+            for line in lines:
+                cells = [
+                    line[start:end].strip()
+                    for start, end in zip(starts.values(), [*starts.values(), None][1:], strict=True)
+                ]
+                rows[cells[0]] = dict(zip(starts, cells, strict=True))
+        for name, size, differences in re.findall(r"(?m)^(\S.*)\n    (.*(?:\n.* s$)?)\n?((?:    .*\n?)*)", section):
+            rows.get(name, {}).update(size=" ".join(size.split()), differences=" ".join(differences.split()))
+    return rows
 
 
 def pixels_of(path):
@@ -79,19 +96,81 @@ def test_a_real_run_is_drawn_beside_one_that_is_being_written(trained, tmp_path)
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "tokens": 1, "seconds": 1, "loss": null}\n7\n{"step": 2, "lo')
     printed = run("plot.py", tmp_path, trained, x="tokens", out=tmp_path / "plot.png").out
     assert (pixels_of(tmp_path / "plot.png") == ORANGE).all(-1).sum() > 300
-    assert rows_of(printed)[trained.name]["best val_loss"] == f"{min(column(trained, 'val_loss')):.4f}"
+    assert rows_of(printed)[trained.name]["val_loss"] == f"{min(column(trained, 'val_loss')):.4f}"
     assert printed.splitlines()[-1] == str(tmp_path / "plot.png")
 
 
 def test_the_table_merges_seeds_and_shows_only_the_settings_that_differ(tmp_path):
     runs = [made_up_run(tmp_path / f"small_{seed}", [3, best, 2.9], seed=seed) for seed, best in ((1, 2), (12, 2.4))]
     runs.append(made_up_run(tmp_path / "older", [1.5], flops=None, n_layer=4))
-    small, older = (rows := table_of(*runs)).values()
-    assert list(rows) == ["small_{1,12}", "older"]
-    assert small["best val_loss"] == f"2.2000 ± {statistics.stdev([2, 2.4]):.4f}"
-    assert small["bits per byte"] == f"1.1000 ± {statistics.stdev([1, 1.2]):.4f}"
-    assert list(small.values())[3:] == ["12,345", "30", "3,000", "3.00e+10", "15.0", "n_layer=2"]
-    assert list(older.values())[1:] == ["1.5000", "0.7500", "-", "10 of 30", "1,000", "-", "5.0", "n_layer=4"]
+    older, small = (rows := table_of(*runs)).values()
+    assert list(rows) == ["older", "small_{1,12}"]
+    assert list(small.values())[1:5] == ["2.2000", "1.1000", "+0.7000", "unfinished"]
+    assert small["size"] == "12,345 parameters, 30 steps, 3,000 tokens, 3.00e+10 FLOPs, 15.0 s"
+    assert (older["size"], older["differences"]) == ("10 steps, 1,000 tokens, 5.0 s", "n_layer=4")
+
+
+def arms(folder, losses_of_arms):
+    return [
+        made_up_run(folder / f"{'abcd'[arm]}{seed}", [9, 9, loss], seed=seed, n_layer=arm)
+        for arm, losses in enumerate(losses_of_arms)
+        for seed, loss in enumerate(losses)
+    ]
+
+
+def test_the_verdict_is_students_t_test(tmp_path):
+    stats = pytest.importorskip("scipy.stats")
+    for t, degrees in ((0.3, 2), (4.3, 2), (2.5, 7), (12, 3)):
+        assert p_value(t, 1, degrees) == pytest.approx(2 * stats.t.sf(t, degrees), rel=0.01)
+    losses = [[2.0, 2.02, 2.01], [2.2, 2.23], [2.0, 2.04], [2.5]]
+    best, near, far, alone = table_of(*arms(tmp_path, losses)).values()
+    assert [row["verdict"] for row in (best, near, far, alone)] == ["best", "within noise", "worse", "needs 2 seeds"]
+    standard_error = 0.205 / stats.ttest_ind(losses[1], losses[0]).statistic
+    assert far["behind the best"] == f"+0.2050 ± {standard_error:.4f}"
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_arms_that_differ_only_by_chance_are_seldom_called_different(tmp_path, count):
+    rng, claims = random.Random(0), 0
+    for _ in range(100):
+        claims += "worse" in report_of(*arms(tmp_path, [[rng.gauss(2, 0.01) for _ in "12"] for _ in range(count)]))
+    assert claims <= 12
+
+
+def test_the_report_fits_80_columns(tmp_path):
+    names = [f"{'a_very_long_name_' * 5}{arm}_{seed}" for arm in "ab" for seed in (1, 2)]
+    runs = [made_up_run(tmp_path / name, seed=int(name[-1]), note=name[:-1] * 2) for name in names]
+    assert max(map(len, report_of(*runs).splitlines())) <= 80
+
+
+def test_runs_that_were_scored_on_different_text_are_not_ranked_together(dataset, domains, tmp_path):
+    same = {"a": {}, "b": {"batch_size": 7, "block_size": 24}, "c": {"eval_iters": 0}}
+    for name, settings in (same | {"rows": {"eval_iters": 2}}).items():
+        train(dataset, tmp_path / name, **{"eval_iters": "auto", "max_iters": 2} | settings)
+    train(domains, tmp_path / "other", eval_iters="auto", max_iters=2)
+    assert report_of(*(tmp_path / name for name in same)).count("verdict") == 1
+    printed = report_of(*tmp_path.iterdir())
+    assert printed.count("verdict") == 3 and "evaluate.py" in printed
+
+
+def test_seeds_share_a_row_although_a_budget_chose_differently_for_them(tmp_path):
+    for seed, steps in ((1, 30), (2, 33)):
+        with open(made_up_run(tmp_path / f"s{seed}", seed=seed, max_iters=steps) / "config.py", "a") as config:
+            config.write("\n# not given: max_iters")
+    assert list(table_of(tmp_path / "s1", tmp_path / "s2")) == ["s{1,2}"]
+
+
+@pytest.mark.parametrize("anchor", ["import math\n", "            log.record_step("], ids=["at the top", "in the loop"])
+def test_an_edit_to_a_new_file_separates_runs_and_is_named(dataset, tmp_path, anchor):
+    indent = anchor.partition("log")[0] if "log" in anchor else ""
+    fork = fork_with(tmp_path, [(anchor, f"{indent}import lion\n{anchor}")], "train.py")
+    for seed, rate in ((1, 1), (2, 1), (3, 20)):
+        (fork / "lion.py").write_text(f"RATE = {rate}\n")
+        train(dataset, tmp_path / f"run{seed}", root=fork, seed=seed, max_iters=1)
+    rows = table_of(*(tmp_path / f"run{seed}" for seed in (1, 2, 3)))
+    assert set(rows) == {"run{1,2}", "run3"} and re.fullmatch(r"lion.py@\w+", rows["run3"]["differences"])
+    said = train(dataset, tmp_path / "run1", root=fork, seed=1, max_iters=1).err
+    assert "is finished" in said and "old code's" in said and "lion.py" in said
 
 
 @pytest.mark.filterwarnings("error")
@@ -125,7 +204,7 @@ def test_runs_with_different_tokenizers_are_compared_in_bits(plotted, tmp_path, 
     figure, rows = plotted(*runs, y="val_loss"), rows_of(capsys.readouterr().out)
     assert titles_of(figure) == ["val_bits_per_byte" if differ else "val_loss"]
     assert ends_in(figure.axes[0]) == 2 * [(30, 1.25 if differ else 2.5)]
-    assert list(rows) == ["one", "other"] and ("best val_loss" in rows["one"]) != differ
+    assert list(rows) == ["one", "other"] and (rows["one"]["val_loss"] == "-") == differ
 
 
 def test_runs_that_repeat_a_seed_are_not_merged(tmp_path, capsys):
@@ -139,7 +218,7 @@ def test_runs_with_other_code_are_not_merged_but_a_comment_does_not_count(tmp_pa
         (code := made_up_run(tmp_path / name, seed=int(name[3])) / "code" / "00000000").mkdir(parents=True)
         (code / "model.py").write_text(source)
     rows = table_of(*(tmp_path / name for name in sources))
-    old, new = (rows[name]["settings that differ"] for name in ("old{1,2}", "new3"))
+    old, new = (rows[name]["differences"] for name in ("old{1,2}", "new3"))
     assert old.startswith("model.py@") and new.startswith("model.py@") and old != new
 
 
@@ -203,4 +282,4 @@ def test_the_manuals_sweep(dataset, tmp_path):
     shutil.copytree(dataset, tmp_path / "data" / "mine")
     loop = loop.replace("train.py", f"{ROOT}/train.py {' '.join(flags(TINY))}").replace("plot.py", f"{ROOT}/plot.py")
     rows = rows_of(shell(f"set -e\n{loop}", tmp_path))
-    assert len(rows) == 2 and all("±" in row["best val_loss"] for row in rows.values())
+    assert len(rows) == 2 and any("±" in row["behind the best"] for row in rows.values())
