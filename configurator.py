@@ -73,7 +73,10 @@ def check(schema: type, values: Mapping[str, object]) -> Values:
     checked: Values = {}
     for key, value in values.items():
         if key not in types:
-            raise UserError(f"there is no setting called {key}.{suggest(key, types)} --help lists them all.")
+            message = f"there is no setting called {key}.{suggest(key, types)} --help lists them all."
+            if not isinstance(value, _Typed):
+                message += f" In a config file, a leading underscore makes a name a helper: _{key}."
+            raise UserError(message)
         try:
             is_auto = defaults[key] is None and str(value) in ("None", "auto")
             checked[key] = None if is_auto else _convert(value, types[key])

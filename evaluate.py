@@ -25,7 +25,7 @@ from parts.errors import UserError, command, note, printable, run_script
 from parts.files import Checkpoint
 from parts.memory import evaluation_rows
 from parts.scoring import Scores, text_batches
-from parts.shards import Tokens
+from parts.shards import MEASURES_RECALL, Tokens
 from parts.text import Reader, Reading
 from parts.tokenizer import Tokenizer, load_tokenizer, tokenizers_match
 
@@ -89,6 +89,8 @@ def _open_splits(cfg: Settings, saved: Checkpoint, tokenizer: Tokenizer) -> list
         if not tokenizers_match(its_tokenizer, tokenizer):
             raise UserError(f"{name} has another tokenizer than the model. Give its text with --input instead.")
         note(f"scoring the {cfg.split} split of {name}")
+        if cfg.split == "val" and any(source.val_is_training_text for source in sources):
+            note(MEASURES_RECALL)
         splits += [source.val if cfg.split == "val" else source.train for source in sources]
         fingerprints += [source.fingerprint for source in sources]
     if not cfg.dataset and "data" in saved and set(fingerprints) != set(saved["data"]["sources"]):

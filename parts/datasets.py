@@ -104,10 +104,13 @@ def _open_prepared(name: str, folder: Path) -> tuple[Tokenizer, list[Source]]:
             return open_conversations(shards.get((domain, split), []), tokenizer, meta["replies"])
         return Tokens(shards.get((domain, split), []), tokenizer, meta["domains"][domain][split]["bytes"])
 
-    return tokenizer, [
-        Source(name, key, open_split(key, "train"), open_split(key, "val"), about["fingerprint"], about.get("begins"))
-        for key, about in meta["domains"].items()
-    ]
+    sources = []
+    for domain, about in meta["domains"].items():
+        source = Source(name, domain, open_split(domain, "train"), open_split(domain, "val"), about["fingerprint"])
+        source.begins = about.get("begins")
+        source.val_is_training_text = meta.get("val_is_training_text", False)
+        sources.append(source)
+    return tokenizer, sources
 
 
 def _check_newest(checksums: dict[Shard, int], vocab_size: int) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 import math
+import re
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -16,7 +17,11 @@ from parts.errors import UserError
 
 MAX_DOMAINS = 100
 DEFAULT_FRACTION = 0.01
-_LEAST_CHARS = 500  # a loss over less is mostly noise
+_LEAST_CHARS = 500  # A loss over fewer characters is mostly noise.
+_DEFAULT_CHARS = 1500  # By default, a short text gives this many if they are at most a tenth of it.
+_PIECE_CHARS = 350  # A piece of a long text is at least this long, so that its copies can be found.
+_MOST_PIECES = 16
+_RECALL_CHARS = 100_000  # of the training text serve as validation, where nothing is held out
 _LISTED = 20_000  # documents; among more, chance alone holds out about the right amount
 _PASSAGE = 256  # characters; a shorter match may be a stock phrase
 _MOST_PASSAGES = 2**21
@@ -49,8 +54,9 @@ class HoldOut:
 
     below: int = 0  # documents whose lot is below this
     also: list[int] = field(default_factory=list)  # and those with these lots
-    tails: dict[str, list[int]] = field(default_factory=dict)  # of a long document, only this range of characters
+    pieces: dict[str, Spans] = field(default_factory=dict)  # of a long document, only these ranges of characters
     greetings: list[int] = field(default_factory=list)  # openings that too many conversations share
+    cuts_between_words: bool = False
 
     def __post_init__(self) -> None:
         self._also = set(self.also)
@@ -61,13 +67,21 @@ class HoldOut:
 
     def spans(self, text: str, document: Document, offset: int) -> Spans:
         lot = self.lot(document)
-        if tail := self.tails.get(str(lot)):
-            return [(tail[0] - offset, tail[1] - offset)]
+        if str(lot) in self.pieces:
+            return [
+                (self._cut(text, start - offset), self._cut(text, end - offset)) for start, end in self.pieces[str(lot)]
+            ]
         return [(-offset, len(text))] if lot < self.below or lot in self._also else []
+
+    def _cut(self, text: str, position: int) -> int:
+        """The position, moved on to the end of its word if that is near."""
+        if self.cuts_between_words and position > 0 and (space := re.search(r"\s", text[position : position + 20])):
+            return position + space.start()
+        return position
 
 
 class Copies:
-    """Finds given validation text in other text: whole documents, and passages wherever they begin.
+    """Finds validation text in other text: whole documents, and passages wherever they begin.
 
     It keeps the hash of a passage at every `stride` characters, and hashes the other text at every character.
     The stride grows with the validation text, so that memory does not.
@@ -132,6 +146,52 @@ def divide(chunk: Chunk, spans: Spans) -> Iterator[tuple[bool, Chunk]]:
 
 
 @dataclass
+class Splitter:
+    """Decides what becomes of each part of the input."""
+
+    hold_out: HoldOut = field(default_factory=HoldOut)
+    copies: Copies | None = None  # of the validation text, whether that was given or held out
+    recall_fraction: float = 0.0  # With --val_fraction=0, this share of the training text is validation too.
+
+    def parts(self, chunk: Chunk, document: Document, offset: int) -> Iterator[tuple[str, Chunk]]:
+        """The parts of a chunk that starts at `offset` in its document, each with its use: train, val or copy."""
+        for is_held_out, part in divide(chunk, self.hold_out.spans(chunk.text, document, offset)):
+            if is_held_out:
+                yield "val", part
+            else:
+                copied = self.copies.spans(part.text, document, offset) if self.copies else []
+                for is_copy, piece in divide(part, copied):
+                    yield "copy" if is_copy else "train", piece
+            offset += len(part.text)
+
+        # A short chunk is sampled whole, by its hash, and a long one gives its middle.
+        length = round(self.recall_fraction * len(chunk.text))
+        if length >= _PIECE_CHARS and not chunk.turns:
+            start = (len(chunk.text) - length) // 2
+            yield "val", chunk._replace(text=chunk.text[start : start + length], first=True)
+        elif document.identity < self.recall_fraction * 2**64:
+            yield "val", chunk._replace(first=True)
+
+
+def with_documents(chunks: Iterable[Chunk], document: Document, offset: int) -> Iterator[tuple[Chunk, Document, int]]:
+    """Each chunk with its document and its offset in that. The arguments are for a first chunk that continues one."""
+    for chunk in chunks:
+        if chunk.first:
+            document, offset = Document.of(chunk), 0
+        yield chunk, document, offset
+        offset += len(chunk.text)
+
+
+def held_out_text(chunks: Iterable[Chunk], hold_out: HoldOut, chars: int) -> Iterator[Chunk]:
+    """What is held out of the first `chars` characters."""
+    for chunk, document, offset in with_documents(chunks, Document(0, 0), 0):
+        yield from (part for use, part in Splitter(hold_out).parts(chunk, document, offset) if use == "val")
+        chars -= len(chunk.text)
+        if chars <= 0:
+            return
+
+
+@dataclass
 class _Listed:
     document: Document
     domain: str
@@ -173,14 +233,20 @@ class Survey:
                 break
 
     def hold_out(self, fraction: float | None) -> HoldOut:
-        """About `fraction` of each domain. Short documents go whole, and those too long for that give their ends."""
+        """About `fraction` of each domain. Short documents go whole, and those too long for that give a part.
+
+        With a given fraction that part is the end, as in nanoGPT. By default it is several pieces from across the
+        document, because the end of a book is often a licence or an index.
+        """
+        takes_pieces = fraction is None
         if fraction is None:
-            fraction = max(DEFAULT_FRACTION, min(0.1, _LEAST_CHARS / self.chars))
+            fraction = max(DEFAULT_FRACTION, min(0.1, _DEFAULT_CHARS / self.chars))
         openings = Counter(document.opening for document in {entry.document for entry in self._listed})
         greetings = [opening for opening, count in openings.items() if count > max(2, openings.total() / 20)]
         lot_of = HoldOut(greetings=greetings).lot
         is_all_listed = self.complete and sum(entry.chars for entry in self._listed) == self.chars
-        also, tails = [], {}
+        also: list[int] = []
+        pieces: dict[str, Spans] = {}
         for domain, chars in self._domains.items():
             limit = min(max(2 * fraction * chars, 2 * _LEAST_CHARS), chars / 2)
             long, short = dict[int, int](), Counter[int]()
@@ -191,9 +257,14 @@ class Survey:
                     short[lot_of(entry.document)] += entry.chars
             wanted = math.ceil(fraction * sum(long.values()))
             for lot, size in sorted(long.items()):
-                tail = min(size - 1, max(2, wanted), max(math.ceil(fraction * size), min(_LEAST_CHARS, size // 2)))
-                tails[str(lot)] = [size - tail * (wanted > 0), size]
-                wanted -= tail
+                part = min(size - 1, max(2, wanted), max(math.ceil(fraction * size), min(_LEAST_CHARS, size // 2)))
+                if wanted <= 0:
+                    pieces[str(lot)] = []
+                elif takes_pieces:
+                    pieces[str(lot)] = _spread_pieces(max(part, min(_PIECE_CHARS, size // 10)), size)
+                else:
+                    pieces[str(lot)] = [(size - part, size)]
+                wanted -= part
             taken: list[int] = []
             wanted = math.ceil(fraction * short.total()) if is_all_listed else 0
             for lot, size in sorted(short.items()):
@@ -201,15 +272,28 @@ class Survey:
                     taken.append(lot)
                     wanted -= size
             also += taken or ([min(short)] if len(short) > 1 and not long else [])
-        return HoldOut(0 if is_all_listed else int(fraction * 2**64), also, tails, greetings)
+        return HoldOut(0 if is_all_listed else int(fraction * 2**64), also, pieces, greetings, takes_pieces)
 
-    def training_sample(self, set_aside: HoldOut | Copies) -> list[str]:
+    def recall_fraction(self) -> float:
+        """The share of the training text that serves as validation, where nothing is held out."""
+        return min(1.0, _RECALL_CHARS / self.chars)
+
+    def training_sample(self, splitter: Splitter) -> list[str]:
+        """The sampled text, without what will not be trained on."""
         return [
             part.text
             for _, _, document, offset, text in sorted(self._sample)
-            for is_aside, part in divide(Chunk(text, True), set_aside.spans(text, document, offset))
-            if not is_aside
+            for use, part in splitter.parts(Chunk(text, True), document, offset)
+            if use == "train"
         ]
+
+
+def _spread_pieces(chars: int, size: int) -> Spans:
+    """Ranges of `chars` characters in all, each in the middle of an equal part of a document of `size`."""
+    count = max(1, min(_MOST_PIECES, chars // _PIECE_CHARS))
+    length = chars // count
+    starts = [(2 * index + 1) * size // (2 * count) - length // 2 for index in range(count)]
+    return [(start, start + length) for start in starts]
 
 
 def check_domain_count(count: int) -> None:

@@ -9,8 +9,8 @@ import json
 import lzma
 import os
 import re
-from collections import Counter
-from collections.abc import Container
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
@@ -34,11 +34,13 @@ _UNREADABLE = [  # how a file begins, how its name ends, and what it then is
     (rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|\x1f\x8b\x08|(?s:.{257})ustar[\0 ]", "", "an archive: unpack it"),
     (rb"SQLite format 3\0", "", "a database: export its table as CSV"),
 ]
+# A name counts only if it says nothing else: LICENSE.md is a licence, and "licence to dream.txt" is a song.
 _ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[sc]e|copying)([-_.].*)?|citation\.cff|(dataset_(infos?|dict)|state)\.json|cache-.*\.arrow", re.I
+    r"(readme|licen[sc]e|copying)(\.\w+)?|citation\.cff|(dataset_(infos?|dict)|state)\.json|cache-.*\.arrow", re.I
 )
-_CODE = re.compile(r"(?i).*\.(py|[cm]?[jt]sx?|c|cc|cpp|cu|h|hpp|rs|go|java|kt|scala|cs|swift|rb|php|lua|jl|r|sh)")
-_PROJECT_FILES = {"package.json", "pyproject.toml", "setup.py", "Cargo.toml", "go.mod", "pom.xml", "CMakeLists.txt"}
+_PROJECT_JSON = re.compile(r"(package(-lock)?|[jt]sconfig(\.\w+)?|composer)\.json")  # These hold no records.
+_CODE = re.compile(r"(?i).*\.(py|[cm]?[jt]sx?|c|cc|cpp|cu|h|hpp|rs|go|java|kt|scala|cs|swift|rb|php|lua|jl|r|sh|toml)")
+_SHARD_NUMBER = r"([-_.]\d+([-_]of[-_]\d+)?(-[0-9a-f]{16})?)?"  # as in test-00000-of-00001
 _TWO_JSON_LINES = re.compile(r"[{\[][^\n]*[}\]]\s*\n\s*[{\[]")
 _JSON_RECORD = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _MOST_NAMED = 20
@@ -63,7 +65,7 @@ class _Unreadable(UserError):
 
 
 def find_files(pattern: str, format: str, encoding: str, omit: Container, skipped: Counter) -> list[InputFile]:
-    """A file, or in a fixed order the files of a folder or a glob. Those left out are named, and counted."""
+    """A file, or the files of a folder or a glob in a fixed order. Those that are left out are named and counted."""
 
     def skip(path: Path, kind: str, reason: str = "") -> None:
         skipped[kind] += 1
@@ -75,62 +77,123 @@ def find_files(pattern: str, format: str, encoding: str, omit: Container, skippe
         return [_examine(path, format, encoding)]
     if path.exists() and not path.is_dir():
         raise UserError(f"{pattern} is not a regular file, and the input is read more than once. Save it to a file.")
-    waiting = [path] if path.is_dir() else [Path(match) for match in glob.glob(str(path), recursive=True)]
-    if not waiting:
+    matches = [path] if path.is_dir() else [Path(match) for match in glob.glob(str(path), recursive=True)]
+    if not matches:
         raise UserError(f"there is no file or folder {pattern}. Check the path; a Hub dataset is hf:OWNER/NAME.")
-    paths, visited = set(), set()
+    paths = [path for path in _files_within(matches, skip) if path.resolve() not in omit]
+
+    beside_the_data = {path for path in paths if _ABOUT_THE_DATA.fullmatch(path.name)}
+    if format != "text":
+        beside_the_data |= {path for path in paths if _PROJECT_JSON.fullmatch(path.name)}
+    if beside_the_data == set(paths):  # Then they are the data.
+        beside_the_data.clear()
+    files = []
+    for path in paths:
+        if path in beside_the_data:
+            skip(path, "notes, licences and scripts beside the data")
+            continue
+        try:
+            files.append(_examine(path, format, encoding))
+        except _Unreadable as error:
+            skip(path, "files that are not text", str(error))
+    if not files:
+        raise UserError(f"{pattern} holds no text files.")
+
+    # Scripts beside records are not the data. But source code may also come with a few records of its own.
+    scripts = [file for file in files if _CODE.fullmatch(file.path.name)]
+    records = [file for file in files if file.format != "text" and not _CODE.fullmatch(file.path.name)]
+    if records and scripts:
+        if sum(file.path.stat().st_size for file in scripts) > sum(file.path.stat().st_size for file in records):
+            raise UserError(
+                f"{pattern} holds both source code, such as {scripts[0].path}, and records, such as {records[0].path}. "
+                "Choose one kind with a glob, or add --format=text to learn all the files as they are."
+            )
+        for file in scripts:
+            skip(file.path, "notes, licences and scripts beside the data")
+        files = [file for file in files if not _CODE.fullmatch(file.path.name)]
+    _mark_splits(files, pattern)
+    return files
+
+
+def _files_within(paths: list[Path], skip: Callable[[Path, str], None]) -> list[Path]:
+    """These files and all files within these folders, sorted, without the hidden ones."""
+    files = set()
+    visited = set()  # Links between folders may form a loop.
+    waiting = list(paths)
     while waiting:
-        if not (path := waiting.pop()).is_dir():
-            paths |= set() if path.resolve() in omit else {path}
-        elif path.resolve() not in visited:  # links may form a loop
+        path = waiting.pop()
+        if not path.is_dir():
+            files.add(path)
+        elif path.resolve() not in visited:
             visited.add(path.resolve())
             for entry in sorted(path.iterdir()):
                 if entry.name.startswith(".") or entry.name == "__MACOSX":
                     skip(entry, "hidden files or folders")
                 else:
                     waiting.append(entry)
-    is_checkout = format in ("auto", "text") and _is_checkout(paths)
-    has_records = format == "auto" and any(format_by_name(path) != "text" for path in paths)
-    extras = {p for p in paths if _ABOUT_THE_DATA.fullmatch(p.name) or (has_records and _CODE.fullmatch(p.name))}
-    files = []
-    for path in sorted(paths, key=lambda path: path.parts):
-        if path in extras and extras != paths and not is_checkout:
-            skip(path, "notes, licences and scripts beside the data")
-            continue
-        try:
-            files.append(_examine(path, "text" if is_checkout else format, encoding))
-        except _Unreadable as error:
-            skip(path, "files that are not text", str(error))
-    if not files:
-        raise UserError(f"{pattern} holds no text files.")
-    if not is_checkout:
-        _mark_splits(files, pattern)
-    return files
-
-
-def _is_checkout(paths: set[Path]) -> bool:
-    """As opposed to a folder of data, with the script that made it."""
-    code = [path.stat().st_size for path in paths if _CODE.fullmatch(path.name)]
-    data = [path.stat().st_size for path in paths if format_by_name(path) != "text" or path.suffix == ".txt"]
-    is_project = any(path.name in _PROJECT_FILES for path in paths)
-    return bool(code) and (is_project or sum(code) > sum(data) or len(code) > 2 * len(data))
+    return sorted(files, key=lambda path: path.parts)
 
 
 @lru_cache(1000)
-def split_named(name: str, between_words: str = r"[^a-z]+") -> str:
-    return next((_SPLITS[word] for word in re.split(between_words, name.lower()) if word in _SPLITS), "")
+def split_named(name: str) -> str:
+    """The split that any word of the name stands for: "train", "val" or "test"; or else "" for none."""
+    return next((_SPLITS[word] for word in re.split("[^a-z]+", name.lower()) if word in _SPLITS), "")
 
 
 def _mark_splits(files: list[InputFile], pattern: str) -> None:
-    """Beside a train file any word of a name counts, as in wiki.test.txt. Otherwise a whole name must, as in test/."""
+    """A file belongs to a split if its own name, or the name of a folder above it, says so."""
     root = os.path.commonpath([file.path.absolute().parent for file in files])
-    names = [str(file.path.absolute().relative_to(root)) for file in files]
-    if "train" not in (splits := list(map(split_named, names))):
-        splits = [split_named(name, r"[\\/.]|[-_]\d") for name in names]
+    # test.py is source code, and no split.
+    paths = [
+        file.path.absolute().relative_to(root) if not _CODE.fullmatch(file.path.name) else Path() for file in files
+    ]
+    split_of = _splits_by_name({part for path in paths for part in [path, *path.parents] if part.name})
+    splits = [next((split_of[part] for part in [*path.parents[::-1], path] if part in split_of), "") for path in paths]
     if set(splits) == {"val", "test"}:
         raise UserError(f"{pattern} has a validation split and a test split, but none to train on. Name one of them.")
-    for file, split in zip(files, splits, strict=True):
-        file.split = split if len(set(splits)) > 1 else ""  # a split by itself is what was asked for
+    if len(set(splits)) > 1:  # A single split by itself is what the user asked for.
+        for file, split in zip(files, splits, strict=True):
+            file.split = split
+
+
+def _splits_by_name(paths: set[Path]) -> dict[Path, str]:
+    """A name is a split if it says nothing else, or if it differs from a sibling's only in that word.
+
+    So test.txt is one, and so is wiki.test.txt beside wiki.train.txt. "blood test.md" is not.
+    """
+    found = {}
+    siblings: dict[tuple, dict[Path, str]] = defaultdict(dict)  # by folder, and by the rest of the name
+    for path in paths:
+        name = path.name.lower()
+        for word in re.finditer("[a-z]+", name):
+            if split := _SPLITS.get(word[0]):
+                before, after = name[: word.start()], name[word.end() :]
+                if not before and re.fullmatch(_SHARD_NUMBER, after.removesuffix(_all_suffixes(path))):
+                    found[path] = split
+                siblings[path.parent, re.sub(r"\d+", "", f"{before}*{after}")][path] = split
+    for splits in siblings.values():
+        if len(set(splits.values())) > 1:
+            found |= splits
+    return found
+
+
+def _all_suffixes(path: Path) -> str:
+    """The file's type and its compression, as in ".jsonl.gz"."""
+    return _plain_suffix(path) + (path.suffix.lower() if path.suffix.lower() in COMPRESSIONS else "")
+
+
+def would_be_garbled(file: InputFile) -> bool:
+    """Whether the file is valid UTF-8 with more than ASCII in it, but is about to be read in another encoding."""
+    if file.format in ("parquet", "arrow", "hf") or codecs.lookup(file.encoding).name.startswith("utf"):
+        return False
+    is_ascii = True
+    try:
+        with io.TextIOWrapper(open_bytes(file.path), "utf-8") as stream:
+            while block := stream.read(2**20):
+                is_ascii = is_ascii and block.isascii()
+    except UnicodeDecodeError:
+        return False
+    return not is_ascii
 
 
 def _examine(path: Path, format: str, encoding: str) -> InputFile:

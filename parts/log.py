@@ -19,6 +19,7 @@ from parts.checks import evaluating
 from parts.errors import UserError, command, note, printable
 from parts.generation import Generator
 from parts.run import Run
+from parts.shards import MEASURES_RECALL
 
 _BAR_FORMAT = "{bar} {n}/{total} {elapsed}<{remaining}{postfix}"
 _STEP_FORMATS = {
@@ -71,7 +72,10 @@ def describe_run(settings: Values, data: Data, run: Run, model: Transformer) -> 
         note(f"a step has only {data.rows_per_step} rows, so some of the {world.size} ranks are idle")
     if settings["fsdp"] and not world.is_distributed:
         note("one process has nothing to shard: for fsdp, start several with torchrun")
-    _mention_noisy_validation(data, run.progress.eval_rows)
+    if any(source.val_is_training_text for source in data.sources):
+        note(MEASURES_RECALL)
+    else:
+        _mention_noisy_validation(data, run.progress.eval_rows)
 
     if run.saved:
         action = "without --dry_run, this would continue" if settings["dry_run"] else "resuming: continuing"

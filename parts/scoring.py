@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 
 from model import IGNORE, Output
 from parts.batches import Batch, Data
@@ -24,7 +25,7 @@ _PASSAGE = 512  # The sample consists of passages of this many tokens.
 
 
 def evaluation_batches(data: Data, split: str, rows: int | None) -> Iterator[Batch]:
-    """This rank's batches of a split. `rows` is how many in all; 0 is all of validation, and None the default sample."""
+    """This rank's batches of a split. `rows` is how many in all: 0 for all, and None for the default sample."""
     length = data.cfg.block_size
     for index, tokens in enumerate(_texts_of(data, split, rows)):
         passages = None
@@ -121,7 +122,7 @@ def text_batches(
             batch.targets[np.flatnonzero(my_starts), : length - stride] = IGNORE
             if passages is not None:
                 passage_of_target = (my_starts[:, None] + np.arange(length)) // _PASSAGE
-                batch.targets[~np.isin(passage_of_target, passages)] = IGNORE
+                batch.targets[torch.from_numpy(~np.isin(passage_of_target, passages))] = IGNORE
         else:  # With FSDP, every rank must take part in every pass.
             batch = Batch.without_targets(length)
         yield batch.to(world.device)

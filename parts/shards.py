@@ -11,6 +11,7 @@ import numpy as np
 from parts.errors import UserError
 from parts.tokenizer import Tokenizer
 
+MEASURES_RECALL = "validation is a sample of the training text, so val_loss measures recall, and not new text"
 PAST_THE_END = -100  # fills a last, short window; it is id 0, unscored
 
 
@@ -109,6 +110,7 @@ class Source:
     val: Tokens
     fingerprint: str  # of the content, wherever it is kept
     begins: str | None = None  # its first training text, if prepare.py has decoded that
+    val_is_training_text: bool = False  # It was prepared with --val_fraction=0.
 
     @property
     def name(self) -> str:

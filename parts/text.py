@@ -1,11 +1,14 @@
 """Reading an input, whether files or a Hub dataset, as one stream of documents or of conversations."""
 
 import lzma
+import pickle
+import sqlite3
 import traceback
 import zlib
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Literal
@@ -15,7 +18,7 @@ from parts import records
 from parts.documents import SEPARATOR, Bookmark, Chunk, cut_document, excerpt, split_documents
 from parts.errors import UserError, note
 from parts.hub import HubDataset
-from parts.inputs import UNDECODABLE, InputFile, find_files, note_once, split_named
+from parts.inputs import UNDECODABLE, InputFile, find_files, note_once, split_named, would_be_garbled
 from parts.records import NOT_UTF8, BrokenRecord, Fields, Record, Records, brief, value_at
 
 _BLOCK_CHARS = 2**20
@@ -52,6 +55,13 @@ class Reading:
         for key, users in (_FORMATS_THAT_USE | {"format": formats - {"hf"}}).items():
             if getattr(self, key) != getattr(Reading, key) and not formats & users:
                 raise UserError(f"--{key} has no effect on input read as {', '.join(sorted(formats))}. Leave it out.")
+        files = [file for reader in readers for file in reader.files]
+        if self.encoding and len(files) > 1:
+            for file in filter(would_be_garbled, files):
+                raise UserError(
+                    f"{file.path} is UTF-8, and --encoding={self.encoding} would garble it. Leave that out, and "
+                    f"convert the other files to UTF-8, as with: iconv -f {self.encoding} -t utf-8"
+                )
 
 
 class Reader:
@@ -68,6 +78,7 @@ class Reader:
         text, prompt, reply = self.asked = Fields(*([str(path) for path in paths if path] for paths in lists))
         if bool(text) + bool(prompt) + bool(options.read) > 1 or (reply and not prompt):
             raise UserError("give only one of these: --text_field, --prompt_field with --reply_field, or read().")
+        self.results_of_read: ResultCache | None = None  # prepare.py sets this, since it reads the input several times.
         self.skipped_files = Counter[str]()
         self.skipped = Counter[str]()
         self.layouts: list[dict] = []  # each way in which a file was read, as meta.json records it
@@ -194,7 +205,7 @@ class Reader:
         split_field = records.split_field(samples)
         fields = _FieldReader(self.options.read, self.asked, samples, [self.domain_field, split_field], file)
 
-        for where, record in found:
+        for index, (where, record) in enumerate(found):
             documents = []
             try:
                 if isinstance(record, BrokenRecord):
@@ -202,7 +213,11 @@ class Reader:
                 if not isinstance(record, dict):
                     self.skipped["records without text"] += 1
                 elif self._is_in_split(split_named(str(value_at(record, split_field))), number):
-                    documents = self._from_record(record, fields, file, where)
+                    if self.options.read:
+                        content = self._call_read(record, where, key=f"{index} {number} {file.path}")
+                    else:
+                        content = fields.read(record, where)
+                    documents = self._documents_of(record, content, fields.paths, file, where)
             except BrokenRecord as fault:
                 self.reject(where, str(fault))
             yield from documents or [((), Chunk("", True))]
@@ -216,10 +231,23 @@ class Reader:
         self.skipped["records of the test split"] += (self.split, split) == ("train", "test")
         return self.split in ("", split)
 
-    def _from_record(self, record: Record, fields: "_FieldReader", file: InputFile, where: str) -> list[_Document]:
-        content = fields.read(record, where)
-        self.unseen = {path for path in self.unseen if path in fields.paths and value_at(record, path) is None}
-        field = ",".join(fields.paths)
+    def _call_read(self, record: Record, where: str, key: str) -> _Content:
+        """The user's function sees each record only once, because it may count records or drop duplicates."""
+        assert self.options.read
+        call = partial(_call_checked, self.options.read, record, where)
+        result = self.results_of_read.get(key, call) if self.results_of_read else call()
+        if not isinstance(result, list | dict):
+            return result
+        from extras.records.turns import content_of
+
+        return content_of({"turns": result}, Fields(prompt=["turns"]))
+
+    def _documents_of(
+        self, record: Record, content: _Content, paths: list[str], file: InputFile, where: str
+    ) -> list[_Document]:
+        """`content` is what was read from these `paths` of the record."""
+        self.unseen = {path for path in self.unseen if path in paths and value_at(record, path) is None}
+        field = ",".join(paths)
         domain = ""
         if self.domain_field:
             label = value_at(record, self.domain_field)
@@ -249,10 +277,38 @@ class Reader:
 
     def reject(self, where: str, fault: str, counted_as: str = "broken records") -> None:
         if not self.options.skip_bad:
-            way_out = "Name the file's --encoding" if fault == NOT_UTF8 else "Repair it"
+            if fault != NOT_UTF8:
+                way_out = "Repair it"
+            elif len(self.files) == 1:
+                way_out = "Name the file's --encoding"
+            else:  # That setting would apply to the other files too.
+                way_out = "Convert this file to UTF-8, as with iconv"
             fault = fault.replace("UTF-8", self.options.encoding or "UTF-8")
             raise UserError(f"{where}: {fault}. {way_out}, or leave such parts out with --skip_bad.")
         self.skipped[counted_as] += 1
+
+
+class ResultCache:
+    """Remembers the results of a function in a temporary file, because they may not fit in memory."""
+
+    def __init__(self, path: Path) -> None:
+        path.unlink(missing_ok=True)
+        self.database = sqlite3.connect(path)
+        self.database.execute("PRAGMA journal_mode = OFF")
+        self.database.execute("CREATE TABLE results (key TEXT PRIMARY KEY, result BLOB)")
+        self.is_last_pass = False  # New results need not be kept then.
+
+    def get(self, key: str, compute: Callable[[], _Content]) -> _Content:
+        key = key.encode(errors="backslashreplace").decode()  # A file's name may not be valid Unicode.
+        if row := self.database.execute("SELECT result FROM results WHERE key = ?", [key]).fetchone():
+            return pickle.loads(row[0])
+        result = compute()
+        if not self.is_last_pass:
+            self.database.execute("INSERT INTO results VALUES (?, ?)", [key, pickle.dumps(result)])
+        return result
+
+    def close(self) -> None:
+        self.database.close()
 
 
 class _FieldReader:
@@ -262,7 +318,6 @@ class _FieldReader:
         self, function: Callable | None, asked: Fields, samples: list[Record], labels: list[str], file: InputFile
     ) -> None:
         """`samples` are the first records, and `labels` the fields that name a record's domain and its split."""
-        self.function = function
         self.asked = asked
         self.samples = samples
         self.labels = labels
@@ -279,8 +334,6 @@ class _FieldReader:
             raise UserError(f"{file.path} has no field {domain_field}. Its fields are {names:.1000}")
 
     def read(self, record: Record, where: str) -> _Content:
-        if self.function:
-            return _call_users_function(self.function, record, where)
         text = records.simple_text(record, self.asked, self.labels) if self.is_simple else None
         if text is not None:
             self._mention_unused_fields(record)
@@ -314,7 +367,8 @@ def _has_lists_in_strings(head: list[tuple[str, object]]) -> bool:
     return bool(+looks_like_json)
 
 
-def _call_users_function(read: Callable, record: Record, where: str) -> _Content:
+def _call_checked(read: Callable, record: Record, where: str) -> _Content:
+    """Call the user's read(), and say where it went wrong."""
     try:
         result = read(record)
     except Exception as error:
@@ -324,9 +378,9 @@ def _call_users_function(read: Callable, record: Record, where: str) -> _Content
     if result is None or isinstance(result, str):
         return result
 
-    from extras.records.turns import content_of, turn_list
+    from extras.records.turns import turn_list
 
     if not turn_list(result):
         wanted = "a text, None, or a list of turns such as {'role': 'user', 'content': 'Hi'}"
         raise UserError(f"{where}: read() must return {wanted}, and not {brief.repr(result):.300}")
-    return content_of({"turns": result}, Fields(prompt=["turns"]))
+    return result

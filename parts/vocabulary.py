@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -15,20 +16,22 @@ from parts.tokenizer import MAX_VOCAB, SPACE_MARK, Characters, SentencePiece, To
 TRAINABLE = ("bpe", "char", "lengthmax")
 FIXED_IDS = 259  # unknown, boundary, end and the 256 bytes
 MIN_VOCAB = FIXED_IDS + 2
-_SIZES = (8192, 4096, 2048, 1024, 512, 384, 320, 288)  # twice as many again gained a small model next to nothing
+_SIZES = (8192, 4096, 2048, 1024, 512, 384, 320)  # twice as many again gained a small model next to nothing
+_SHARE_OF_CHARACTERS = 0.75  # Single characters get at most this share of the ids, so that some remain for merges.
 _COUNTED_CHARS = 2_000_000
 
 
 def sized_to_text(train: Callable[[list[str], int], Tokenizer], sample: list[str], text_chars: float) -> Tokenizer:
     """The largest vocabulary in which half of the pieces occur often enough, in the whole text, to be learnt.
 
-    From 2 MB on that is 15 times. Less text is repeated more, and its rare pieces get memorised, so 200 KB needs 30.
-    It does not shrink so far that the characters lose their ids, as in Chinese they would. All this is measured.
+    From 2 MB on, that is 15 times. Less text is repeated more, and its rare pieces get memorised, so 200 KB needs 30.
+    These figures are measured. The vocabulary always keeps room for the text's own characters.
     """
     counted = sample[:: 1 + sum(map(len, sample)) // _COUNTED_CHARS]
-    scale, often_enough = text_chars / max(1, sum(map(len, counted))), 15 * max(1, 2e6 / text_chars) ** 0.3
-    letters = sum(count >= 15 for count in Counter("".join(counted)).values())
-    for size in [size for size in _SIZES if size >= FIXED_IDS + letters] or _SIZES[:1]:
+    scale = text_chars / max(1, sum(map(len, counted)))  # from the counted text to the whole
+    often_enough = 15 * max(1, 2e6 / text_chars) ** 0.3
+    smallest = _size_for_characters("".join(counted))
+    for size in [*(size for size in _SIZES if size > smallest), smallest]:
         tokenizer = train(sample, size)
         counts = np.zeros(tokenizer.vocab_size, np.int64)
         for text in counted:
@@ -36,6 +39,22 @@ def sized_to_text(train: Callable[[list[str], int], Tokenizer], sample: list[str
         if np.median(counts[FIXED_IDS:]) * scale >= often_enough:
             break
     return tokenizer
+
+
+def _size_for_characters(text: str) -> int:
+    """The smallest vocabulary in which at most one character in a thousand has to be spelt in several bytes."""
+    characters = Counter(text).most_common()
+    spelt_in_bytes = 0
+    # Give up the rarest characters, one by one. An ASCII character is a single byte, and loses nothing.
+    while characters:
+        character, count = characters[-1]
+        if not character.isascii():
+            spelt_in_bytes += count
+        if spelt_in_bytes > len(text) / 1000:
+            break
+        characters.pop()
+    size = FIXED_IDS + len(characters) / _SHARE_OF_CHARACTERS
+    return min(MAX_VOCAB, 32 * math.ceil(size / 32))
 
 
 def train_bpe(sample: list[str], vocab_size: int) -> Tokenizer:
@@ -48,7 +67,7 @@ def train_bpe(sample: list[str], vocab_size: int) -> Tokenizer:
         for letter in word.lstrip(" "):
             letters[letter] += count
     # It insists on an id for every character that it sees. Those too rare, or too many, are left to the bytes.
-    floor, room = sum(letters.values()) / 10**6, (vocab_size - FIXED_IDS) * 3 // 4
+    floor, room = sum(letters.values()) / 10**6, int((vocab_size - FIXED_IDS) * _SHARE_OF_CHARACTERS)
     kept = {letter for letter, count in letters.most_common(room) if count > floor}
     blank_out = dict.fromkeys(map(ord, set(letters) - kept), " ")
 

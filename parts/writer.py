@@ -22,6 +22,7 @@ from parts.shards import token_type
 from parts.tokenizer import FILE_NAMES, Tokenizer, load_tokenizer
 
 SPLITS = ("train", "val")
+UNFINISHED = ".partial"
 DATASET_FILE = re.compile(
     r"(train|val)_\d{5,}\.(bin|replies)|tokenizer\.model|(meta|characters|lengthmax|huggingface|numbers)\.json"
 )
@@ -65,6 +66,7 @@ class Meta(TypedDict):
     read: dict[str, list[dict]]
     versions: dict[str, str]
     replies: dict[str, int]  # the checksum of each .replies file
+    val_is_training_text: bool  # with --val_fraction=0
 
 
 class Place(TypedDict):
@@ -81,14 +83,16 @@ class State(TypedDict, total=False):
     """All that continuing needs. The keys appear in this order as the work goes on."""
 
     format: int
-    recipe: str
+    fingerprints: dict[str, str]  # of the command: its settings, and its whole recipe
     versions: dict[str, str]  # the commit of each hf: input
     shards: list[ShardEntry]
     domains: dict[str, Domain]
     train_tokens: int
     tokenizer: str
     read: dict[str, list[dict]]  # for input and val_input
-    hold_out: dict  # empty if validation text is given
+    hold_out: dict  # a HoldOut, which is empty if validation text is given
+    recall_fraction: float
+    surveyed_chars: int
     with_validation: list[int]  # the input's files that hold a validation split
     chars: int | None
     place: Place
@@ -97,7 +101,7 @@ class State(TypedDict, total=False):
 
 def unfinished_state(out_dir: Path) -> State:
     try:
-        return json.loads((out_dir / ".partial" / "state.json").read_bytes())
+        return json.loads((out_dir / UNFINISHED / "state.json").read_bytes())
     except (OSError, ValueError):
         return {}
 
@@ -105,39 +109,31 @@ def unfinished_state(out_dir: Path) -> State:
 class ShardWriter:
     """Each split of each domain has shards of its own."""
 
-    def __init__(
-        self, out_dir: Path, recipe: str, versions: dict[str, str], shard_tokens: int, overwrite: bool
-    ) -> None:
-        self.out_dir, self.folder, self.shard_tokens = out_dir, out_dir / ".partial", shard_tokens
-        self.files: dict[tuple[str, str], tuple[IO[bytes], ShardEntry]] = {}
+    def __init__(self, out_dir: Path, state: State, shard_tokens: int, folder_name: str = UNFINISHED) -> None:
+        """`state` is that of an interrupted run, or a new one."""
+        self.out_dir = out_dir
+        self.folder = out_dir / folder_name
+        self.state = state
+        self.shard_tokens = shard_tokens
+        self.files: dict[tuple[str, str], tuple[IO[bytes], ShardEntry]] = {}  # the open shard of a split and domain
         self.reply_files: dict[tuple[str, str], tuple[IO[bytes], ShardEntry]] = {}
         self.finished_a_shard = False
-        self.state = unfinished_state(out_dir)
-        taken = sorted(f.name for f in out_dir.iterdir() if DATASET_FILE.fullmatch(f.name) or f.name == "train.bin")
-        if taken and not overwrite and "meta" not in self.state:
-            raise UserError(
-                f"{out_dir} already holds a dataset ({taken[0]}), made from other text or settings. "
-                "Choose another --out_dir, or replace it with --overwrite."
-            )
-        begun_with = {"format": FORMAT, "recipe": recipe, "versions": versions}
-        if any(self.state.get(key) != value for key, value in begun_with.items()):
-            if self.state and not overwrite:
-                raise UserError(
-                    f"{out_dir} holds an unfinished dataset, from other text or settings. "
-                    "Run its own command again to finish it, or discard it with --overwrite."
-                )
+        if "place" not in state:
             shutil.rmtree(self.folder, ignore_errors=True)
             self.folder.mkdir()
-            self.state = State(format=FORMAT, recipe=recipe, versions=versions, shards=[], domains={}, train_tokens=0)
 
     def begin(self, tokenizer: Tokenizer) -> None:
         with replacing(self.folder / FILE_NAMES[tokenizer.kind]) as file:
             file.write(tokenizer.blob)
         self.state["tokenizer"] = tokenizer.kind
 
-    def resume(self) -> Tokenizer:
+    def tokenizer(self) -> Tokenizer:
         kind = self.state["tokenizer"]
-        tokenizer = load_tokenizer(kind, (self.folder / FILE_NAMES[kind]).read_bytes())
+        return load_tokenizer(kind, (self.folder / FILE_NAMES[kind]).read_bytes())
+
+    def resume(self) -> Tokenizer:
+        """Cut each file back to the saved state, and open those that are not full."""
+        tokenizer = self.tokenizer()
         for shard in self.state["shards"]:
             path = self.folder / shard["file"]
             os.truncate(path, shard["tokens"] * token_type(tokenizer.vocab_size).itemsize)
@@ -223,7 +219,6 @@ class ShardWriter:
             domain["fingerprint"] = _fingerprint_of(self.folder, self.state["shards"], name)
             domain["begins"] = tokenizer.decode(self._first_ids(name, dtype))
         reply_lists = [name for shard in self.state["shards"] for name in _files_of(shard)[1:]]
-        fingerprints = {"tokenizer": tokenizer.fingerprint}
         self.state["meta"] = {
             "format": FORMAT,
             "dtype": dtype.name,
@@ -234,10 +229,11 @@ class ShardWriter:
             "splits": {split: self.totals(split) for split in SPLITS},
             "domains": domains,
             "shards": self.state["shards"],
-            "fingerprints": fingerprints | {"recipe": self.state["recipe"]},
+            "fingerprints": {"tokenizer": tokenizer.fingerprint} | self.state["fingerprints"],
             "read": self.state["read"],
             "versions": self.state["versions"],
             "replies": {name: zlib.crc32((self.folder / name).read_bytes()) for name in reply_lists},
+            "val_is_training_text": self.state["recall_fraction"] > 0,
         }
         self.save_state()
 
@@ -256,14 +252,21 @@ class ShardWriter:
         for name in names:
             if (self.folder / name).exists():
                 os.replace(self.folder / name, self.out_dir / name)
-        with replacing(self.out_dir / "meta.json") as file:
-            file.write(json.dumps(meta, indent=1).encode() + b"\n")
+        write_meta(self.out_dir, meta)
         shutil.rmtree(self.folder)
         return meta
 
     def close(self) -> None:
-        if not (self.folder / "state.json").exists():  # nothing to go on from
+        """Delete the folder, unless a later command can continue from it."""
+        for file, _ in [*self.files.values(), *self.reply_files.values()]:
+            file.close()
+        if self.folder.name != UNFINISHED or not (self.folder / "state.json").exists():
             shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def write_meta(out_dir: Path, meta: Meta) -> None:
+    with replacing(out_dir / "meta.json") as file:
+        file.write(json.dumps(meta, indent=1).encode() + b"\n")
 
 
 def _counts(domain: Domain, split: str) -> Counts:

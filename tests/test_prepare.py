@@ -19,6 +19,7 @@ from helpers import (
     ROOT,
     Process,
     flags,
+    fork_with,
     metrics,
     run,
     saved,
@@ -178,22 +179,13 @@ def test_without_a_size_the_vocabulary_and_the_validation_text_follow_from_the_t
     for length in (4000, 200_000):
         _, val, _ = prepared("--overwrite", input=write_text(tmp_path / "a.txt", [source[:length]]))
         sizes.append(meta_of(tmp_path / "d")["vocab_size"])
-        assert len(val[0]) == pytest.approx(max(400, length / 100), abs=1)
+        assert len("".join(val)) == pytest.approx(max(400, length / 100), rel=0.05)
     assert sizes[0] <= 320 and 512 <= sizes[1] <= 1024
     letters = random.Random(0).choices([chr(0x4E00 + n) for n in range(600)], k=12_000)  # each is rare, and needs an id
     prepared("--overwrite", input=write_text(tmp_path / "b.txt", ["".join(letters)]))
-    assert meta_of(tmp_path / "d")["vocab_size"] == 1024
+    assert meta_of(tmp_path / "d")["vocab_size"] == 1088
     prepared("--overwrite", input=tmp_path / "a.txt", vocab_size=2000)
     assert meta_of(tmp_path / "d")["vocab_size"] == 2000
-
-
-def test_a_dataset_that_was_made_with_the_last_releases_defaults_is_up_to_date(prepared, tmp_path):
-    (tmp_path / "a.txt").write_text("A short text, which is all that there is.")
-    prepared(input=tmp_path / "a.txt")
-    meta = meta_of(tmp_path / "d")
-    meta["fingerprints"]["recipe"] = "ea8eed52219d19f7491ed6e8adb1eacf"  # as that release wrote it
-    (tmp_path / "d" / "meta.json").write_text(json.dumps(meta))
-    assert "up to date" in prepared(input=tmp_path / "a.txt")[2]
 
 
 def test_a_dataset_knows_when_its_read_function_has_changed(prepared, tmp_path):
@@ -432,3 +424,118 @@ def test_a_killed_worker_gives_a_message(dataset, tmp_path):
     wait_until(lambda: len(workers()) == 2)
     os.kill(workers()[0], signal.SIGKILL)
     process.is_refused("worker was killed", "--workers")
+
+
+def prose(words, seed=0):
+    """Text in which no long passage repeats."""
+    rng = random.Random(seed)
+    return " ".join(rng.choice(["wren", "fox", "hat", "bread", "found", "lost", "red", "green"]) for _ in range(words))
+
+
+def test_by_default_a_long_text_gives_pieces_from_across_it_and_not_its_end(prepared, tmp_path):
+    book = prose(40_000) + " PLEASE DONATE." * 200
+    train, val, _ = prepared(input=write_text(tmp_path / "a.txt", [book]))
+    places = [book.index(piece) / len(book) for piece in val]
+    assert len(val) >= 4 and min(places) < 0.2 and max(places) > 0.8 and "DONATE" not in "".join(val)
+    assert "".join(part for pair in zip(train, [*val, ""], strict=True) for part in pair) == book
+
+
+@pytest.mark.parametrize("settings", [{}, {"val_fraction": 0.1}], ids=str)
+@pytest.mark.parametrize("kind", ["pasted twice", "the same ending"])
+def test_copies_of_held_out_text_are_left_out_of_training(prepared, tmp_path, kind, settings):
+    documents = [prose(4000) * 2] if kind == "pasted twice" else [prose(900, n) + prose(2000, 9) for n in range(4)]
+    train, val, summary = prepared(input=write_text(tmp_path / "a.txt", documents), **settings)
+    trained_on = "|".join(train)
+    assert not any(piece[start : start + 300] in trained_on for piece in val for start in range(len(piece) - 299))
+    assert max(map(len, val)) >= 300 and "copies of validation text" in summary
+
+
+@pytest.mark.parametrize("kind", ["conversations", "a long text"])
+def test_with_a_val_fraction_of_0_everything_is_trained_on(prepared, tmp_path, kind):
+    if kind == "conversations":
+        source = write_jsonl(tmp_path / "a.jsonl", [chat(f"Tale {n}?", "None.") for n in range(40)])
+    else:
+        source = write_text(tmp_path / "a.txt", [prose(60_000)])
+    trained_on, val, summary = prepared(input=source, val_fraction=0)
+    if kind == "conversations":
+        assert len(trained_on) == 40 and val == trained_on
+    else:
+        assert trained_on == [prose(60_000)] and val and all(piece in trained_on[0] for piece in val)
+    assert (
+        "measures recall" in summary and "measures recall" in train(tmp_path / "d", tmp_path / "run", max_iters=1).err
+    )
+
+
+def test_read_sees_each_record_once(prepared, tmp_path):
+    records = [{"x": text, "split": "val" if n % 9 == 0 else "train"} for n, text in enumerate(stories(90))]
+    code = "import functools\n_seen = set()\ndef first_time(key, record):\n"
+    code += "    assert record[key] not in _seen\n    _seen.add(record[key])\n    return record[key]\n"
+    (tmp_path / "mine.py").write_text(code + "read = functools.partial(first_time, 'x')\n")
+    for source in (records, [{"x": record["x"]} for record in records]):
+        train, val, _ = prepared("--overwrite", tmp_path / "mine.py", input=write_jsonl(tmp_path / "a.jsonl", source))
+        assert sorted(train + val) == sorted(stories(90))
+
+
+@pytest.mark.parametrize("change", ["a renamed file", "a list that read uses", "the tokenizer's code", "a misreading"])
+def test_a_stale_dataset_is_never_called_up_to_date_and_stays_whole(tmp_path, change):
+    (tmp_path / "in").mkdir()
+    for seed, name in enumerate(("a.txt", "z.txt")):
+        write_text(tmp_path / "in" / name, stories(40, seed))
+    (tmp_path / "blocked").write_text("nothing")
+    (tmp_path / "mine.py").write_text(
+        f"def read(record):\n    return record['text'].replace(open({str(tmp_path / 'blocked')!r}).read(), '')\n"
+    )
+    configs = [tmp_path / "mine.py"] if "read uses" in change else []
+    command = {"input": tmp_path / "in", "out_dir": tmp_path / "d"}
+    edits = {"a misreading": ("parts/documents.py", "piece.rstrip()\n", "piece.rstrip().lower()\n")}
+    edits["the tokenizer's code"] = ("parts/vocabulary.py", "split_digits=True", "split_digits=False")
+    file, old, new = edits.get(change, ("model.py", "import math\n", "import math\n"))
+    run("prepare.py", *configs, root=fork_with(tmp_path, [(old, new)], file), **command)
+    before = snapshot(tmp_path / "d") | {".lock": None}
+
+    (tmp_path / "blocked").write_text("wren")
+    if change == "a renamed file":
+        (tmp_path / "in" / "z.txt").rename(tmp_path / "in" / "test.txt")
+    Process("prepare.py", *configs, **command).is_refused("already holds a dataset", "--overwrite")
+    assert snapshot(tmp_path / "d") | {".lock": None} == before and len(list((tmp_path / "d").glob(".*"))) <= 1
+
+
+def test_a_dataset_is_prepared_again_only_when_it_may_be_stale(corpus, tmp_path):
+    fork = fork_with(tmp_path, [("import re\n", "import re  # edited\n")], "parts/documents.py")
+    run("prepare.py", root=fork, input=corpus, out_dir=tmp_path / "d")
+    shards = {name: file for name, file in snapshot(tmp_path / "d").items() if name.endswith(".bin")}
+    for prepares_again in (True, False):
+        process = run("prepare.py", input=corpus, out_dir=tmp_path / "d")
+        assert "is up to date" in process.out and ("training a bpe" in process.err) == prepares_again
+    assert shards.items() <= snapshot(tmp_path / "d").items()
+
+
+def test_the_default_vocabulary_has_room_for_the_texts_own_characters(prepared, tmp_path):
+    letters = [chr(0x4E00 + n) for n in range(3000)]
+    text = "".join(random.Random(0).choices(letters, [1 / (n + 5) for n in range(3000)], k=60_000))
+    prepared(input=write_text(tmp_path / "a.txt", [text]))
+    ids = np.fromfile(tmp_path / "d" / "train_00000.bin", "<u2")
+    assert ((ids >= 3) & (ids < 259)).mean() < 0.01
+
+
+def test_after_a_runs_tokenizer_the_next_command_fine_tunes_that_run(trained, corpus, tmp_path):
+    printed = run("prepare.py", input=corpus, tokenizer=trained, out_dir=tmp_path / "d").out.splitlines()[-1]
+    run(*shlex.split(printed.partition("python ")[2]), max_iters=1, cwd=tmp_path)
+    assert saved(tmp_path / "out" / "d")["settings"]["init_from"] == str(trained)
+
+
+def test_one_file_in_another_encoding_is_to_be_converted(prepared, tmp_path):
+    (tmp_path / "in").mkdir()
+    for name, encoding in (("a.txt", "utf-8"), ("b.txt", "cp1252")):
+        (tmp_path / "in" / name).write_text("plain " * 1000 + "".join(stories(20)), encoding)
+    with pytest.raises(UserError, match="b.txt.*Convert this file"):
+        prepared(input=tmp_path / "in")
+    with pytest.raises(UserError, match="a.txt is UTF-8.*garble"):
+        prepared(input=tmp_path / "in", encoding="cp1252")
+    (tmp_path / "in" / "a.txt").write_text(prose(500))
+    assert "caf\u00e9" in "".join(prepared(input=tmp_path / "in", encoding="cp1252")[0])
+
+
+def test_a_config_files_helper_is_told_to_take_an_underscore(tmp_path):
+    (tmp_path / "mine.py").write_text("seen = set()")
+    Process("prepare.py", tmp_path / "mine.py").is_refused("_seen")

@@ -242,6 +242,8 @@ SUMS = [f"{n}+{n}={2 * n}" for n in range(30)]
 PROTEINS = [(word * 40).upper() for word in WORDS]
 SPOKEN = ['"Hello," she said.', "Plain.", '"Come in."']
 OPEN_QUOTE = ["Plain.", '"It begins', "and goes on", 'and ends."', "Plain again."]
+LONG_CELLS = ["\n".join(f"One, two, and {text}" for text in TALES[n:]) for n in range(5)]
+JOKES = [f"Why? Well, {text}" if n % 2 else text for n, text in enumerate(TALES)]
 CODE = ["def f():\n\treturn 1", 'say("a\tb")']
 
 
@@ -250,7 +252,30 @@ CODE = ["def f():\n\treturn 1", 'say("a\tb")']
     [
         ("a.json", json.dumps(POEMS), "", {}, [text.replace(". ", "\n") for text in TALES]),
         ("a.jsonl", lines(each(lambda text, n: {"text": text, "by": "a small script"}, SUMS)), "", {}, SUMS),
-        ("a.jsonl", lines(each(lambda text, n: {"name": f"heat shock {n}", "seq": text}, PROTEINS)), "", {}, PROTEINS),
+        (
+            "a.jsonl",
+            lines(each(lambda text, n: {"name": f"heat shock {n}", "seq": text}, PROTEINS)),
+            "--text_field=seq",
+            {"text_field": "seq"},
+            PROTEINS,
+        ),
+        (
+            "a.csv",
+            "title,kind\n" + rows("{text} Wins,sport", WORDS),
+            "--text_field=title",
+            {"text_field": "title"},
+            [f"{word} Wins" for word in WORDS],
+        ),
+        (
+            "a.csv",
+            "name,kind\n" + rows("{text},all the news of the day", WORDS),
+            "--text_field=name",
+            {"text_field": "name"},
+            WORDS,
+        ),
+        ("a.csv", "id;text\n" + rows('{n};"{text}"', LONG_CELLS), "", {}, LONG_CELLS),
+        ("a.csv", "joke\n" + rows("{text}", JOKES), "", {}, JOKES),
+        ("a.jsonl", lines(each(lambda text, n: {"text": text, "mask": n % 2, "skip": True})), "", {}, TALES),
         ("a.jsonl", lines(each(lambda text, n: {"id": f"x{n}", "who": text}, WORDS)), "", {}, WORDS),
         ("a.jsonl", lines(SOLVED), "--text_field=solution", {"text_field": "solution"}, TALES),
         ("a.jsonl", lines(HALVES), "--text_field=a.left", {"text_field": "a.left"}, TALES),
@@ -293,7 +318,7 @@ CODE = ["def f():\n\treturn 1", 'say("a\tb")']
         ("a.txt", lines(TITLED), "", {"format": "text"}, [lines(TITLED)]),
         ("a.dat", "id|text\n" + rows("{n}|{text}"), "", {"format": "csv"}, TALES),
     ],
-    ids=range(26),
+    ids=range(31),
 )
 def test_what_could_be_misread_is_read_rightly_or_asked_about(tmp_path, name, data, refusal, options, expected):
     (tmp_path / name).write_text(data, "utf-8")
@@ -342,7 +367,15 @@ def folder_of(folder, texts):
         ("data.txt test-00001.txt the_test_pilot.txt README.md LICENSE", "data.txt the_test_pilot.txt", ""),
         ("test/a.txt test/b.txt", "test/a.txt test/b.txt", ""),
         ("README.md", "README.md", ""),
-        ("README.md a.json setup.py test.py train.py", "README.md a.json setup.py test.py train.py", ""),
+        ("README.md package.json setup.py test/a.py train.py", "setup.py test/a.py train.py", ""),
+        ("blood_test.md dev_setup.md puppy_training.md", "blood_test.md dev_setup.md puppy_training.md", ""),
+        ("copying_you.txt license-to-dream.txt LICENSE.md", "copying_you.txt license-to-dream.txt", ""),
+        (
+            "c4-train.00-of-10.txt c4-valid.00-of-02.txt my_test.txt",
+            "c4-train.00-of-10.txt my_test.txt",
+            "c4-valid.00-of-02.txt",
+        ),
+        ("a_train/x.txt a_dev/y.txt test-00000-of-00001.txt", "a_train/x.txt", "a_dev/y.txt"),
     ],
 )
 def test_each_file_of_a_folder_is_placed_or_named(tmp_path, capsys, names, trained_on, validation):
@@ -353,8 +386,14 @@ def test_each_file_of_a_folder_is_placed_or_named(tmp_path, capsys, names, train
     assert all(f"skipping {folder / name}" in said for name in set(names.split()) - {validation, *trained_on.split()})
 
 
-def test_a_script_beside_data_does_not_make_a_checkout(tmp_path):
-    assert read(folder_of(tmp_path, {"make.py": "print(1)", "a.json": json.dumps(TITLED)}))[0] == TALES
+def test_records_are_never_read_as_text_unless_that_is_asked_for(tmp_path):
+    texts = dict.fromkeys(("a.py", "b.py", "c.py", "d.py", "e.py", "pyproject.toml"), "print(1)")
+    folder = folder_of(tmp_path, texts | {"train.jsonl": lines(TITLED), "test.jsonl": lines(TITLED[:2])})
+    assert read(folder)[0] == TALES
+    (folder / "a.py").write_text("print(1)\n" * 9999)
+    with pytest.raises(UserError, match="source code.*records.*--format=text"):
+        read(folder)
+    assert lines(TITLED) in read(folder, format="text")[0]
 
 
 def test_archives_and_documents_are_called_what_they_are_whatever_the_flags(tmp_path):

@@ -183,7 +183,7 @@ def test_by_default_a_log_gets_the_evaluations_and_metrics_get_every_tenth_step(
 
 def test_escape_sequences_in_data_and_samples_are_spelt_out(tmp_path):
     (tmp_path / "text.txt").write_text("\x1b[2J\x9b\x07" * 500)
-    run("prepare.py", input=tmp_path / "text.txt", out_dir=tmp_path / "data", tokenizer="char")
+    run("prepare.py", input=tmp_path / "text.txt", out_dir=tmp_path / "data", tokenizer="char", val_fraction=0)
     process = train(tmp_path / "data", tmp_path / "run", sample_tokens=20)
     assert not set("\x1b\x9b\x07") & set(process.out + process.err) and "\\x1b" in process.out
     assert "the data begins: '\\x1b[2J" in process.err

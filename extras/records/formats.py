@@ -5,7 +5,6 @@ import csv
 import json
 import re
 import shutil
-import statistics
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -215,34 +214,60 @@ def _swallows_rows(row: list[str]) -> bool:
 
 
 def _find_start(head: list[str], file: InputFile, header_line: int | None, quotes: bool | None) -> tuple[int, str]:
-    """The line at which the table begins, below any titles, and its delimiter."""
-    first = header_line or 1 + bool(re.match(r'"?sep=."?\n', "".join(head[:1])))  # Excel's hint
+    """The line at which the table begins, below any titles, and its delimiter. That line decides the delimiter."""
+    has_excels_hint = bool(re.match(r'"?sep=."?\n', "".join(head[:1])))
+    first = header_line or 1 + has_excels_hint
 
-    def table(delimiter: str) -> list[tuple[int, list[str]]]:
-        """The rows that have the usual number of cells. A title has another number, or fills only the first."""
-        rows = _rows(head[first - 1 :], first, delimiter, quotes, file)
-        filled = [(n, row) for n, row in rows if row and any(row[delimiter != _NO_DELIMITER :])]
-        width = statistics.mode([len(row) for _, row in filled] or [0])
-        return [(n, row) for n, row in filled if len(row) == width or _names_columns(row)]
+    def rows_from(line: int, delimiter: str) -> list[list[str]]:
+        return [row for _, row in _rows(head[line - 1 :], line, delimiter, quotes, file) if row]
 
-    delimiter = max("\t,;|" if file.format == "tsv" else ",;\t|", key=lambda each: len(table(each)))
-    rows = table(delimiter)
-    is_one_column = any(_names_columns(row) for n, row in table(_NO_DELIMITER)[:5] if rows and n < rows[0][0])
-    if not rows or (header_line and rows[0][0] != first) or (is_one_column and not _names_columns(rows[0][1])):
-        delimiter, rows = _NO_DELIMITER, table(_NO_DELIMITER)
-    if header_line is not None or not rows:
-        return first, delimiter
-    start = next((index for index, (_, row) in enumerate(rows[:5]) if _names_columns(row)), 0)
-    (number, cells), *below = rows[start:]
-    is_short = not any(is_prose(cell) or cell.isdigit() for cell in cells if cell != "0" or cells[0])
-    if not (_names_columns(cells) or is_short and any(is_prose(c) or c.isdigit() for _, row in below for c in row)):
-        raise UserError(
-            f"{file.path}: the header is missing. Line {number}, {excerpt(' '.join(cells), 50)}, seems to be a row and "
-            f"not a header. --header_line=0 reads a table without one; if that line is one, say --header_line={number}"
-        )
-    if number > first:
-        note_once(f"{file.path}: the header is line {number}, and what stands above it is not read")
-    return number, delimiter
+    def delimiter_of(line: int) -> str:
+        """The first that splits the row at this line. A comma comes last, since it also occurs within names."""
+        for delimiter in "\t;|,":
+            _, row = next(_rows(head[line - 1 :], line, delimiter, quotes, file), (line, None))
+            if not row or len(row) == 1:
+                continue
+            # Without a header, the first row may only have a comma in its text. So most rows must agree with it.
+            widths = [len(each) for each in rows_from(line, delimiter)] if header_line == 0 else [len(row)]
+            if 2 * widths.count(len(row)) > len(widths):
+                return delimiter
+        return _NO_DELIMITER
+
+    # The first few rows, each split in its own way. Any of them may be a title.
+    candidates: list[tuple[int, str, list[str]]] = []
+    line = first
+    while line <= len(head) and len(candidates) < 5:
+        delimiter = delimiter_of(line)
+        rows = _rows(head[line - 1 :], line, delimiter, quotes, file)
+        _, cells = next(rows)
+        if cells and any(cells):
+            candidates.append((line, delimiter, cells))
+        line, _ = next(rows, (len(head) + 1, None))
+    if not candidates:
+        return first, _NO_DELIMITER
+    if header_line is not None:
+        return first, candidates[0][1]
+
+    # The header is the first row with a usual name of a column; or else the first that fills more than one cell.
+    # A line without any delimiter may be the header of a single column, so it is not taken for a title.
+    named = [each for each in candidates if _names_columns(each[2])]
+    untitled = [each for each in candidates if len(each[2]) == 1 or any(each[2][1:])]
+    line, delimiter, cells = (named or untitled or candidates)[0]
+    if not named:
+        below = rows_from(line, delimiter)[1:]
+        is_short = not any(is_prose(cell) or cell.isdigit() for cell in cells if cell != "0" or cells[0])
+        has_data_below = any(is_prose(cell) or cell.isdigit() for row in below for cell in row)
+        later = [(number, row) for number, _, row in candidates if number > line]
+        may_be_title = len(cells) == 1 and later and all(len(row) > 1 for _, row in later)
+        if may_be_title or not (is_short and has_data_below):
+            raise UserError(
+                f"{file.path}: the header is missing or unclear. Line {line}, {excerpt(' '.join(cells), 50)}, may be "
+                f"a title or a row, and not a header. If it is the header, add --header_line={line}; or give the "
+                "header's line, or --header_line=0 for a table without one."
+            )
+    if line > first:
+        note_once(f"{file.path}: the header is line {line}, and what stands above it is not read")
+    return line, delimiter
 
 
 def _names_columns(cells: list[str]) -> bool:

@@ -7,10 +7,9 @@ from typing import Literal
 from extras.records import offers
 from extras.records.fields import has_words, is_prose, name_of, names
 from extras.records.turns import (
-    MARKS,
-    ORDERS,
+    RECORD_MARKS,
     TURN_KEYS,
-    VERDICTS,
+    TURN_MARKS,
     Content,
     SeveralReplies,
     content_of,
@@ -22,7 +21,7 @@ from extras.records.turns import (
 )
 from parts.errors import UserError
 from parts.inputs import note_once
-from parts.records import NOT_FOR_TRAINING, TAG, BrokenRecord, Fields, Record, leaves, value_at, values_by_path
+from parts.records import NOT_FOR_TRAINING, TAG, BrokenRecord, Fields, Record, brief, leaves, value_at, values_by_path
 
 # The known layouts. Earlier rows and names are preferred.
 _PROMPTS = names("instruction prompt question query problem input user human context")
@@ -103,7 +102,10 @@ class Layout:
         prose = [path for path in strings if any(_is_prose(path, value) for value in self.values[path])]
         named = [path for name in TEXTS for path in strings if name_of(path) == name and "." not in path]
         named = [path for path in named if path in worded or not prose]  # {"content": "text/html"} is no text
-        candidates = named[:1] or prose or [path for path in worded if path in untagged] or worded or paths
+        # Where no field is called text, only one with prose in it is clearly the text. A label is not, as it repeats.
+        most_varied = max((len(set(map(str, self.values[path]))) for path in worded), default=0)
+        prose = [path for path in prose if 2 * len(set(map(str, self.values[path]))) >= most_varied or prose[1:]]
+        candidates = named[:1] or prose or worded or paths
         if len(candidates) != 1 or candidates[0] not in strings:
             fault, choices = "cannot tell which fields to read", offers.ways_to_read(candidates)
             raise offers.refusal(f"{where}: {fault}", self.samples[0], choices)
@@ -144,7 +146,7 @@ class Layout:
                 return []
             if not self.is_asked and (use == "content" or _is_prose(path, value)) and not _repeats(value, content):
                 left.append(path)
-            elif path not in self.unused and len(self.unused) < 30 and name_of(path) not in ORDERS:
+            elif path not in self.unused and len(self.unused) < 30 and not self._is_obeyed(path):
                 self.unused.append(path)
         if left := list(dict.fromkeys(left)):
             fault = f"{', '.join(self.fields.paths)} would be read, and {', '.join(left)} would be left out"
@@ -152,6 +154,11 @@ class Layout:
         if self.unused[named:]:
             note_once(f"not used: {', '.join(self.unused[named:])}")
         return content
+
+    def _is_obeyed(self, path: str) -> bool:
+        if holder_of(path, self.fields):
+            return name_of(path) in TURN_MARKS
+        return name_of(path) == "weight" and "." not in path
 
     def _find_use_of(self, path: str) -> Literal["read", "content", "switch", "other"]:
         """Content is more than a tag, however short its values: a question, or options such as A, B and C."""
@@ -169,19 +176,23 @@ class Layout:
         return "switch" if {str(value).lower() for value in values} in _SWITCHES else "other"
 
     def _is_learnt(self, record: Record, path: str, value: object, where: str) -> bool:
-        """Obey a mark whose meaning is certain, and stop at one whose meaning is not."""
-        name, verdict = name_of(path), says_to_learn(path, value)
-        if verdict and (name in MARKS or self._use_of(path) != "switch"):
-            return True
+        """Obey a record's mark if its meaning is certain. Stop at a mark or a switch that may mean "do not learn"."""
+        name = name_of(path)
+        # A turn's marks are read with the turn, and a rejected reply may well be "Yes".
         if holder_of(path, self.fields) or (name == "rejected" and "chosen" in self.fields.paths):
-            return True  # a turn's marks go with the turn, and a rejected reply may well be "Yes"
-        is_about_reply = bool(self.fields.prompt) and name in MARKS
-        if verdict is False and (is_about_reply or name in ORDERS):
-            return False
-        is_class = verdict is None and name in VERDICTS  # such as a text's label of 0
-        if not is_about_reply and (is_class or self.is_asked):  # naming the fields settles a lesser doubt
             return True
-        fault = f"{where}: {path} is {offers.brief.repr(value)}, which may say whether to learn it"
+        is_mark = name in RECORD_MARKS and "." not in path
+        verdict = says_to_learn(name, value) if is_mark else None
+        is_about_reply = is_mark and bool(self.fields.prompt)
+        if verdict or (verdict is False and (is_about_reply or name == "weight")):
+            return verdict
+        if is_mark:  # A text's label of 0 is its class.
+            is_unclear = is_about_reply or name == "weight" or verdict is False
+        else:
+            is_unclear = self._use_of(path) == "switch"
+        if not is_unclear or (self.is_asked and not is_about_reply):  # Naming the fields settles a lesser doubt.
+            return True
+        fault = f"{where}: {path} is {brief.repr(value)}, which may say whether to learn it"
         raise offers.refusal(fault, record, [self.fields], (path, value), flags=not is_about_reply)
 
 

@@ -16,15 +16,9 @@ _CONTENT_KEYS = names("content value text message parts")
 TURN_KEYS = {*_ROLE_KEYS, *_CONTENT_KEYS}
 _SYSTEMS = names("system system_prompt system_message system_instruction")
 
-# The names of marks. A weight or a veto is an order about training. A verdict is about the reply, or is a mere class.
-_WEIGHTS = names("loss loss_weight loss_mask weight sample_weight train train_on trainable learn keep include use")
-_VETOES = names("rejected is_rejected skip ignore exclude excluded deleted mask masked bad is_bad wrong")
-VERDICTS = names("label kto_tag correct desirable accepted approved chosen preferred good thumbs_up reward")
-VERDICTS += names("is_correct is_good status quality feedback rating verdict")
-ORDERS = {*_WEIGHTS, *_VETOES}
-MARKS = {*ORDERS, *VERDICTS}
-_ABOUT_TRAINING = re.compile("train|test|learn|loss")  # as a switch such as use_for_training is
-_YES, _NO = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
+# A mark is a field that says whether to learn something. No other field is obeyed, whatever its name suggests.
+RECORD_MARKS = names("label weight")
+TURN_MARKS = RECORD_MARKS + names("loss loss_weight")
 _NEGATIVE = re.compile(r"0|0\.0|-[\d.]+|no|bad|wrong|rejected|negative|incorrect|undesirable|(thumbs.?)?down")
 _END_MARK = re.compile(r"(\s*(</s>|<eos>|<end_of_turn>|<[|\uff5c][^<>\s]*(end|eot|eos)[^<>\s]*>))+\s*\Z", re.I)
 Content = str | list["Said"] | None  # what is read of a record
@@ -40,26 +34,29 @@ class SeveralReplies(BrokenRecord):
     """A list stands where one reply should."""
 
 
-def says_to_learn(path: str, value: object) -> bool | None:
-    """True for a field that is no mark, and None for a mark whose meaning is not certain."""
-    name = name_of(path)
-    if not (name in MARKS or _ABOUT_TRAINING.search(name)) or is_empty(value):
-        return True
+def says_to_learn(name: str, value: object) -> bool | None:
+    """What the mark with this name says, or None if its value has no certain meaning."""
     word = str(value).strip().lower()
-    if name in _VETOES:
-        return word not in _YES
-    if name in _WEIGHTS:
-        return word in _YES if word in _YES + _NO else None
-    if name in VERDICTS:
+    if name == "label":  # A label may also be a class, such as "sport". Those that sound negative are unclear.
         return None if _NEGATIVE.fullmatch(word) else word != "false"
-    return None if word in ("true", "false") else True
+    if word in ("true", "yes", "1", "1.0"):
+        return True
+    if word in ("false", "no", "0", "0.0"):
+        return False
+    return None
 
 
 def _is_learnt(turn: Record) -> bool:
-    verdicts = {key: says_to_learn(key, value) for key, value in turn.items() if key not in TURN_KEYS}
-    if key := next((key for key in verdicts if verdicts[key] is None), None):
-        raise BrokenRecord(f"a reply has the {key} {turn[key]!r:.50}, and only a weight of 0 or 1 is understood")
-    return all(verdicts.values())
+    is_learnt = True
+    for key, value in turn.items():
+        if name_of(key) in TURN_MARKS and not is_empty(value):
+            verdict = says_to_learn(name_of(key), value)
+            if verdict is None:
+                raise BrokenRecord(
+                    f"a reply has the {key} {value!r:.50}, and only true or false, or 1 or 0, is understood"
+                )
+            is_learnt = is_learnt and verdict
+    return is_learnt
 
 
 def _role_and_content(turn: object) -> tuple[object, object]:

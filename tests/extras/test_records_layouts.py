@@ -181,13 +181,13 @@ def test_a_row_for_each_message_is_not_read_as_documents(tmp_path):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(("mark", "bad", "good"), [("label", False, True), ("weight", 0, 1), ("is_rejected", 1, 0)])
+@pytest.mark.parametrize(("mark", "bad", "good"), [("label", False, True), ("weight", 0, 1)])
 def test_a_record_that_is_marked_as_bad_is_left_out(tmp_path, format, mark, bad, good):
     path = save(tmp_path, [{"a": q, "b": a, mark: good if n % 2 else bad} for n, (q, a) in enumerate(PAIRS)], format)
     assert read(path, prompt_field="a", reply_field="b") == PAIRS[1::2]
 
 
-@pytest.mark.parametrize(("mark", "bad", "good"), [("label", 0, 1), ("weight", 0.5, 1), ("status", "rejected", "ok")])
+@pytest.mark.parametrize(("mark", "bad", "good"), [("label", 0, 1), ("weight", 0.5, 1)])
 def test_a_mark_of_uncertain_meaning_stops_the_command(tmp_path, mark, bad, good):
     records = [{"prompt": q, "completion": a, mark: good if n % 2 else bad} for n, (q, a) in enumerate(PAIRS)]
     assert offers(save(tmp_path, records))[1] == [PAIRS[1::2]]
@@ -198,7 +198,7 @@ def test_a_mark_of_uncertain_meaning_stops_the_command(tmp_path, mark, bad, good
     [
         lambda q, a, on: {"prompt": q, "completion": a, "helpful": on},
         lambda q, a, on: {"prompt": q, "completion": a, "score": int(on)},
-        lambda q, a, on: {"text": a, "is_test": on},
+        lambda q, a, on: {"prompt": q, "completion": a, "is_rejected": on},
     ],
 )
 def test_a_switch_of_any_other_name_stops_the_command_until_the_fields_are_named(tmp_path, make):
@@ -206,7 +206,7 @@ def test_a_switch_of_any_other_name_stops_the_command_until_the_fields_are_named
     assert "may say whether to learn" in message and len(results[0]) == len(PAIRS)
 
 
-@pytest.mark.parametrize("mark", [{"loss": False}, {"loss_weight": 0.0}, {"weight": 0}, {"mask": True}])
+@pytest.mark.parametrize("mark", [{"loss": False}, {"loss_weight": 0.0}, {"weight": 0}])
 def test_a_reply_that_is_marked_as_bad_is_seen_and_not_scored(tmp_path, mark):
     turns = messages("Hi", "Go away.", **mark) + messages("Again.", "Hello") + messages("Well?", "No.", **mark)
     (chunk,) = Reader(str(save(tmp_path, [{"messages": turns}, {"messages": turns[:2]}])), Reading()).chunks()
@@ -224,7 +224,6 @@ def test_a_split_field_is_honoured_even_with_a_function(tmp_path, format):
     ("record", "fault"),
     [
         ({"messages": messages("Hi", "Go away.", weight=0.5)}, "weight 0.5"),
-        ({"messages": messages("Hi", "Go away.", use_in_training=False)}, "use_in_training False"),
         ({"messages": messages("Hi")}, "no reply"),
         ({"messages": messages("Hi", " </s>")}, "turn 2 is an empty reply"),
         ({"messages": messages("Hi", None)}, "turn 2 has no content"),
@@ -263,3 +262,9 @@ def test_a_function_gives_texts_turns_or_nothing_and_its_errors_name_the_record(
 
 def test_a_fields_name_stays_text_in_the_command_and_the_function_offered(tmp_path):
     assert PAIRS in offers(save(tmp_path, [{"it's $(x)": q, 'a "b"': a} for q, a in PAIRS]))[1]
+
+
+def test_a_field_that_only_sounds_like_a_mark_is_named_and_not_obeyed(tmp_path, capsys):
+    path = save(tmp_path, [{"messages": messages(q, a, mask=True), "deleted": True} for q, a in PAIRS])
+    assert [chunk.learnt for chunk in Reader(str(path), Reading()).chunks()] == [()] * len(PAIRS)
+    assert "not used: messages.mask, deleted" in capsys.readouterr().err

@@ -86,7 +86,7 @@ def test_lora_on_conversations_is_refused_because_its_head_has_rows_of_its_own(t
 @pytest.mark.parametrize("z_loss", [0, 1e-4])
 def test_a_budget_chooses_it_only_for_a_head_that_allows_it(tmp_path, z_loss):
     (tmp_path / "text.txt").write_text("".join(map(chr, range(0x4E00, 0x4E00 + 8192))) * 200, "utf-8")
-    run("prepare.py", input=tmp_path / "text.txt", out_dir=tmp_path / "data", tokenizer="char")
+    run("prepare.py", input=tmp_path / "text.txt", out_dir=tmp_path / "data", tokenizer="char", val_fraction=0)
     command = {"dataset": tmp_path / "data", "out_dir": tmp_path / "run", "device": "cpu", "stop_after": 1}
     run("train.py", **command, budget_minutes=0.5, z_loss=z_loss)
     assert saved(tmp_path / "run")["settings"]["sampled_softmax"] == (0 if z_loss else 1024)
