@@ -5,7 +5,6 @@ python export.py --ckpt=out/mine --format=hf|gguf|llama2c --out=PATH
 
 import os
 import re
-import shlex
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +20,7 @@ from extras.huggingface.weights import Weights, expected_shape, stacks, to_hf
 from model import Transformer
 from parts.assembly import import_variants, variant_names
 from parts.checkpoint import model_of, open_checkpoint
-from parts.errors import UserError, command, import_optional, note, run_script
+from parts.errors import UserError, command, import_optional, note, quoted, run_script
 from parts.tokenizer import Tokenizer, load_tokenizer
 
 _FORMATS = {"hf": hf_folder, "gguf": gguf_file, "llama2c": llama2c_file}
@@ -91,12 +90,17 @@ def _weights(model: Transformer, architecture: Architecture, target: str) -> Wei
     return to_hf(weights, architecture)
 
 
+def _proof(cfg: Settings, model: Transformer, context: int) -> Proof:
+    """What rounding the weights costs is measured on a sample that the model writes."""
+    return Proof(model, context, sample_length=0 if cfg.dtype == "f32" else 128)
+
+
 def _write_as_known_architecture(
     cfg: Settings, model: Transformer, tokenizer: Tokenizer, variants: str, path: Path
-) -> float:
-    """Returns how far the logits of the written files are from the model's."""
+) -> str:
+    """Returns a sentence on how close the written files are to the model."""
     architecture = _architecture(model, variants, cfg.format)
-    proof = Proof(model, architecture.max_context)
+    proof = _proof(cfg, model, architecture.max_context)
     needed = _merge_variants(model, variants)
     refuse(cfg.format, {f"the variant {name}": name != "classic" for name in needed})
     export = Export(architecture, _weights(model, architecture, cfg.format), tokenizer, cfg.dtype)
@@ -110,9 +114,9 @@ def _write_as_known_architecture(
     return proof.check_logits(written.logits(proof.tokens), "f16" if approximates else cfg.dtype)
 
 
-def _write_with_code(cfg: Settings, model: Transformer, tokenizer: Tokenizer, variants: str, path: Path) -> float:
+def _write_with_code(cfg: Settings, model: Transformer, tokenizer: Tokenizer, variants: str, path: Path) -> str:
     import_optional("transformers", "--with_code")
-    proof = Proof(model, model.config.max_context)
+    proof = _proof(cfg, model, model.config.max_context)
     with_code.write(model, _merge_variants(model, variants), tokenizer, cfg.dtype, path)
     return proof.check_logits(with_code.logits_elsewhere(path, proof.tokens), cfg.dtype)
 
@@ -151,9 +155,9 @@ def _next_step(cfg: Settings, out: Path) -> str:
     if cfg.with_code:
         return f"transformers.AutoModelForCausalLM.from_pretrained({str(out)!r}, trust_remote_code=True)"
     if cfg.format == "gguf":
-        return shlex.join(["llama-completion", "-m", str(out), "-p", "Once"])
+        return quoted("llama-completion", "-m", str(out), "-p", "Once")
     if cfg.format == "llama2c":
-        return shlex.join(["./run", str(out), "-z", str(out.with_suffix(".tokenizer.bin"))])
+        return quoted(os.path.join(".", "run"), str(out), "-z", str(out.with_suffix(".tokenizer.bin")))
     return command("sample", f"--ckpt={out}")
 
 
@@ -172,11 +176,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix=".export", dir=out.parent) as staging:  # so a failure leaves nothing
         path = Path(staging, out.name)
         write = _write_with_code if cfg.with_code else _write_as_known_architecture
-        difference = write(cfg, model, tokenizer, saved["settings"]["variants"], path)
+        closeness = write(cfg, model, tokenizer, saved["settings"]["variants"], path)
         if cfg.format == "hf":
             (path / "README.md").write_text(model_card(out.name, saved, model, tokenizer, cfg.with_code), "utf-8")
         _move_in(Path(staging), out, cfg.overwrite)
-    note(f"read back, these files give the model's logits to within {difference:.2g}")
+    note(closeness)
     note(f"to try it: {_next_step(cfg, out)}")
 
 

@@ -432,7 +432,7 @@ def _state_to_continue(cfg: Settings, out_dir: Path, new: State) -> State:
     """The state of an interrupted run of this very command, or else the `new` one."""
     interrupted = unfinished_state(out_dir)
     is_same_command = all(interrupted.get(key) == new.get(key) for key in ("format", "fingerprints", "versions"))
-    was_moving_in = is_same_command and "meta" in interrupted  # It may have put some of its files in place.
+    was_moving_in = is_same_command and "meta" in interrupted
     if not cfg.overwrite:
         if not was_moving_in and any(
             DATASET_FILE.fullmatch(path.name) or path.name == "train.bin" for path in out_dir.iterdir()
@@ -494,9 +494,8 @@ def _print_next_commands(cfg: Settings, out_dir: Path) -> None:
         return
     if run_dir.resolve() in (model.resolve(), model.resolve().parent):
         run_dir = run_dir.with_name(f"{run_dir.name}_tuned")
-    print(
-        f"to fine-tune: {command('train', f'--init_from={cfg.tokenizer}', f'--dataset={out_dir}', f'--out_dir={run_dir}')}"
-    )
+    fine_tune = command("train", f"--init_from={cfg.tokenizer}", f"--dataset={out_dir}", f"--out_dir={run_dir}")
+    print(f"to fine-tune: {fine_tune}")
 
 
 if __name__ == "__main__":

@@ -155,7 +155,8 @@ def autocast(device: torch.device, cfg: Settings) -> torch.autocast:
     dtype = devices.choose_dtype(cfg.dtype, device)
     if dtype == torch.float32:
         return torch.autocast(device.type, enabled=False)
-    return torch.autocast(device.type, dtype)
+    # The cache would keep a 16-bit copy of every weight, even with FSDP and activation checkpointing.
+    return torch.autocast(device.type, dtype, cache_enabled=False)
 
 
 def set_up_model(cfg: Settings, data: Data, base: Checkpoint | None) -> tuple[Transformer, nn.Module, float]:

@@ -49,7 +49,7 @@ class CandidateSampler:
 
         # An id is left out only if it is a target in none of the rows, and is then not drawn either.
         chance_if_no_target = (count - target_count) / max(1, vocab_size - target_count)
-        chance_of_no_target = self.absence[ids] ** (targets.numel() / self.row_length)
+        chance_of_no_target = self.absence.to(ids.device)[ids] ** (targets.numel() / self.row_length)
         chances = 1 - chance_of_no_target * (1 - chance_if_no_target)
 
         index_of_id = targets.new_zeros(vocab_size).index_copy_(0, ids, torch.arange(count, device=ids.device))

@@ -1,12 +1,11 @@
 """Opening a dataset by any of its names: a prepared folder, one domain of it, or another program's tokens."""
 
 import json
-import shlex
 import zlib
 from pathlib import Path
 
 from parts.conversations import open_conversations
-from parts.errors import UserError, command
+from parts.errors import UserError, command, quoted
 from parts.shards import Shard, Source, Tokens, token_type
 from parts.tokenizer import FILE_NAMES, Tokenizer, load_tokenizer, tokenizers_match
 
@@ -25,7 +24,7 @@ def open_blend(names: list[str], given: Tokenizer | None = None) -> tuple[Tokeni
         )
     for name, (tokenizer, _) in zip(names, opened, strict=True):
         if not tokenizers_match(tokenizer, opened[0][0]):
-            flag = shlex.quote(f"--tokenizer={names[0]}")
+            flag = quoted(f"--tokenizer={names[0]}")
             raise UserError(f"{name} and {names[0]} have different tokenizers. Prepare {name} with {flag}")
     by_name = {source.name: source for _, sources in opened for source in sources}  # a domain may be named twice
     return opened[0][0], list(by_name.values())

@@ -3,7 +3,9 @@
 import ctypes
 import math
 import os
+import re
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,41 +13,68 @@ from functools import cache
 
 import torch
 
-from parts.errors import UserError, note
+from parts.errors import UserError, is_out_of_memory, note
 
 # Dense 16-bit TFLOP/s by part of the device's name. The first match counts.
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
-_WORTH_COMPILING = {"cpu": 3e14, "cuda": 5e15}  # A rank that does this many FLOPs earns back the time to compile.
+# Compiling takes about a minute, and may save a quarter of the time after that. So it pays in a run of four minutes.
+_SECONDS_WORTH_COMPILING = 240
+_CPU_FLOPS_WORTH_COMPILING = 3e14  # A CPU gains less.
 
 
 def choose_device(name: str) -> torch.device:
-    """The device that the setting names, for this process."""
+    """The device that the setting names, for this rank."""
     if name == "auto":
-        has_mps = torch.backends.mps.is_available() and "WORLD_SIZE" not in os.environ  # it cannot work in a group
-        name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
-        if name == "cpu" and (reason := _why_no_gpu()):
-            note(f"warning: using the CPU.{reason}")
+        name = _best_device()
     kind, _, index = name.partition(":")
     if kind not in ("cpu", "cuda", "mps") or not (index or "0").isdigit():
         raise UserError(f"device must be auto, cpu, mps, cuda or cuda:N, not {name!r}.")
     if kind == "cpu":
-        keep_freed_memory("WORLD_SIZE" not in os.environ)  # a group may shard, and then frees whole models and blocks
+        keep_freed_memory("WORLD_SIZE" not in os.environ)  # Several ranks may shard a model, which frees much memory.
         return torch.device("cpu")
     device = torch.device(kind, int(index or 0) + int(os.environ.get("LOCAL_RANK", 0)))
-    if device.index >= (count := getattr(torch, kind).device_count()):
-        way_out = f"Use fewer processes, or --device=cpu.{_why_no_gpu()}"
-        raise UserError(f"there is no {device}: torch sees {count} such devices. {way_out}")
+    count = getattr(torch, kind).device_count()
+    if device.index >= count:
+        remedy = f"Use fewer processes, or --device=cpu. {_why_no_gpu()}".strip()
+        raise UserError(f"there is no {device}: torch sees {count} such devices. {remedy}")
     if kind == "cuda":
         _check_kernels(device)
     return device
 
 
+def _best_device() -> str:
+    is_one_of_several = "WORLD_SIZE" in os.environ
+    if torch.cuda.is_available():
+        return "cuda"
+    if torch.backends.mps.is_available() and not is_one_of_several:  # torch.distributed cannot use an Apple GPU.
+        # On M1 and M2, earlier versions give wrong results for matmuls over 32,767 or more terms (pytorch#193487).
+        if torch.__version__ >= "2.14":
+            return "mps"
+        note("using the CPU, because torch before 2.14 can miscalculate on an Apple GPU. Install a newer torch.")
+    elif reason := _why_no_gpu():
+        if is_one_of_several:
+            raise UserError(f"torch sees no GPU. {reason} To train on the CPU anyway, add --device=cpu.")
+        note(f"warning: using the CPU. {reason}")
+    return "cpu"
+
+
 def _why_no_gpu() -> str:
+    """Empty unless the machine has NVIDIA's driver and torch cannot use it."""
     if torch.cuda.is_available() or not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return ""
-    if not torch.version.cuda:
-        return " This machine has NVIDIA's driver, but this torch is a CPU build: install one for CUDA."
-    return f" torch sees no GPU: check that nvidia-smi lists one, with a driver for CUDA {torch.version.cuda} or later."
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    answer = re.match(r"(\d+)\.", subprocess.run(query, capture_output=True, text=True).stdout)
+    if not answer:
+        return "This machine has NVIDIA's driver, but nvidia-smi lists no GPU."
+    driver = int(answer[1])
+    installed = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "for the CPU"
+    if driver >= 580:
+        remedy = "That driver runs the default build of torch, for CUDA 13 (cu130)."
+    elif driver >= 525:
+        remedy = "Install the build of torch for CUDA 12.6 (cu126), or driver 580 or later."
+    else:
+        remedy = "Install driver 580 or later."
+    return f"NVIDIA's driver has version {driver}, and this torch is built {installed}. {remedy}"
 
 
 def _check_kernels(device: torch.device) -> None:
@@ -74,7 +103,9 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    return torch.autocast(device.type, None if dtype == torch.float32 else dtype, enabled=dtype != torch.float32)
+    if dtype == torch.float32:
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, dtype)
 
 
 def seed_dropout(device: torch.device, *keys: int) -> None:
@@ -87,9 +118,13 @@ def seed_dropout(device: torch.device, *keys: int) -> None:
 
 def should_compile(setting: bool | str, flops: float, device: torch.device) -> bool:
     """`setting` is train.py's `compile`, and `flops` is the work of one rank in the whole run."""
-    if setting == "auto":
-        return flops > _WORTH_COMPILING.get(device.type, math.inf)
-    return bool(setting)
+    if setting != "auto":
+        return bool(setting)
+    if device.type == "cuda":
+        # Without compiling, a small model is taken to reach a fifth of the GPU's peak.
+        flops_per_second = 0.2 * (peak_flops(device) or 1e14)
+        return flops > _SECONDS_WORTH_COMPILING * flops_per_second
+    return device.type == "cpu" and flops > _CPU_FLOPS_WORTH_COMPILING
 
 
 @contextmanager
@@ -97,9 +132,9 @@ def compiler_fallback(insist: bool) -> Iterator[None]:
     """Turns the compiler's failure into a note, or if the user asked for compiling into a short error."""
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         problem = f"torch.compile failed ({(str(error).strip() or repr(error)).splitlines()[0]})"
         if insist:
             raise UserError(f"{problem}. Install what it lacks, or pass --compile=False.") from None

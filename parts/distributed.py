@@ -122,6 +122,9 @@ def _store_of_this_attempt() -> dist.Store:
     So all agree on a fresh prefix: each asks under a random name, which no stale answer can have.
     """
     store, rank, size = next(dist.rendezvous("env://"))
+    if rank == 0:
+        # After a timeout, NCCL's process group leaves this key outside any prefix. It would abort the new attempt too.
+        store.delete_key("exception_dump")
     name = uuid.uuid4().hex
     if rank > 0:
         store.set(f"asks/{rank}", name)

@@ -35,7 +35,28 @@ def note(message: str) -> None:
 def command(script: str, *arguments: str) -> str:
     """What to type, in a checkout or with the installed package."""
     program = ["wrenlm", script] if __name__.startswith("wrenlm.") else ["python", f"{script}.py"]
-    return shlex.join([*program, *arguments])
+    return quoted(*program, *arguments)
+
+
+def quoted(*words: str) -> str:
+    """The words as a command line for this system's shell: a POSIX one, or Windows' cmd.exe."""
+    if sys.platform != "win32":
+        return shlex.join(words)
+    return " ".join(map(_quoted_for_cmd, words))
+
+
+def _quoted_for_cmd(word: str) -> str:
+    if re.fullmatch(r"[\w@+=:,./\\-]+", word):
+        return word
+    # Within double quotes, a quote and the backslashes before one are doubled. A % is only safe outside, after a ^.
+    parts = [re.sub(r'(\\+)(?="|$)', r"\1\1", part).replace('"', '""') for part in word.split("%")]
+    return "^%".join(f'"{part}"' for part in parts)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch raises a plain RuntimeError for this on the CPU and on Apple's GPUs."""
+    is_named = type(error).__name__ in ("MemoryError", "OutOfMemoryError")
+    return is_named or any(words in str(error) for words in ("out of memory", "can't allocate memory"))
 
 
 def printable(text: str) -> str:
@@ -57,7 +78,7 @@ def _explain(error: Exception) -> str | None:
             "another rank did not answer within --timeout_minutes. To find it, run `py-spy dump --pid PID` on every "
             "rank while they wait: the one that hangs is at a different line from the others."
         )
-    if isinstance(error, MemoryError) or any(s in str(error) for s in ("out of memory", "can't allocate memory")):
+    if is_out_of_memory(error):
         return (
             "out of memory. In training, lower --batch_size and raise --gradient_accumulation_steps by the same "
             "factor (the result stays the same), with --merge_passes=False; or try --activation_checkpointing or a "

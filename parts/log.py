@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import shlex
 import sys
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from model import AUTO, Count, Free, Transformer
 from parts import devices
 from parts.batches import Data
 from parts.checks import evaluating
-from parts.errors import UserError, command, note, printable
+from parts.errors import UserError, command, note, printable, quoted
 from parts.generation import Generator
 from parts.run import Run
 from parts.shards import MEASURES_RECALL
@@ -274,7 +273,7 @@ class Log(AbstractContextManager):
         progress = self.progress
         self.failure_warning = ""
         if loss > 1.25 * progress.best_loss + 0.1:
-            flag = shlex.quote(f"--resume_from={self.run.path / 'best.pt'}")
+            flag = quoted(f"--resume_from={self.run.path / 'best.pt'}")
             self.failure_warning = (
                 f"warning: val_loss {loss:.4f} is far worse than the best, {progress.best_loss:.4f} at step "
                 f"{progress.best_step}. To go back, run with {flag} and {self._lower_rate()}."

@@ -67,13 +67,16 @@ def _check_against_device(settings: Values, data: Data) -> None:
     shards = (settings["fsdp_group"] or world.size) if settings["fsdp"] else 1
     state = state_bytes(counts, settings, shards)
     dtype = devices.choose_dtype(settings["dtype"], world.device)
+    casts = cast_weight_bytes(counts, settings, dtype)
 
     if world.device.type == "cuda" and settings["merge_passes"]:
         free, _ = torch.cuda.mem_get_info(world.device)  # Other programs may hold a part of the GPU.
-        data.micro_batch_rows = min(world.gather(rows_that_fit(settings, data.rows_per_rank, dtype, free - state)))
+        data.micro_batch_rows = min(
+            world.gather(rows_that_fit(settings, data.rows_per_rank, dtype, free - state - casts))
+        )
 
     if settings["dry_run"] and world.rank == 0:
-        activations = activation_bytes(settings, min(data.rows_per_rank, data.micro_batch_rows), dtype)
+        activations = activation_bytes(settings, min(data.rows_per_rank, data.micro_batch_rows), dtype) + casts
         print(f"{counts.total:,} parameters")
         print(f"estimated memory per rank: {_gb(state + activations)}, of which activations {_gb(activations)}")
         sharded = {ranks: state_bytes(counts, settings, ranks) + activations for ranks in (2, 8, 16, 64)}
@@ -115,6 +118,13 @@ def state_bytes(counts: ParameterCounts, settings: Values, shards: int) -> float
     if shards == 1:
         return unsharded
     return unsharded / shards + 8 * counts.gathered
+
+
+def cast_weight_bytes(counts: ParameterCounts, settings: Values, dtype: torch.dtype) -> float:
+    """Autograd keeps autocast's 16-bit copy of each matrix, unsharded, unless the backward pass recomputes it."""
+    if dtype == torch.float32:
+        return 0
+    return dtype.itemsize * min(counts.total, counts.gathered if settings["activation_checkpointing"] else math.inf)
 
 
 def activation_bytes(settings: Values, rows: int, dtype: torch.dtype) -> float:

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from importlib import import_module
 from typing import NamedTuple
 
 import torch
@@ -39,6 +40,8 @@ def forward_backward(
 def trigger_compilation(compiled: nn.Module, forward: Forward, data: Data, autocast: torch.autocast) -> None:
     """torch.compile does its work, or fails, at the first call for each shape. Make those calls now."""
     note("compiling the model, which may take a minute or more")
+    # By default, torch compiles the backward pass as if it ran under autocast. That would undo a layer's float32.
+    import_module("torch._functorch.config").backward_pass_autocast = "off"  # type: ignore[attr-defined]
     world = data.world
     if world.is_distributed:
         # Try the compiler by itself first: a failure in the middle of a pass would leave FSDP's ranks waiting.
@@ -99,7 +102,11 @@ def typical_time(step_times: Sequence[float]) -> float:
 
 def count_flops(model: Transformer, forward: Forward, data: Data) -> float:
     """The FLOPs per token of a forward and a backward pass, counted from the operations that really run."""
-    batch = data.example(1)
+    # On Apple's GPUs, torch runs linear layers through operations that it has no formula for. So count on the CPU.
+    device = torch.device("cpu") if data.world.device.type == "mps" else data.world.device
+    batch = data.example(1).to(device)
+    if device != data.world.device:
+        model.to(device)
     # Activation checkpointing is a way to save memory, so what it recomputes does not count.
     is_checkpointing = model.config.activation_checkpointing
     model.config.activation_checkpointing = False
@@ -107,6 +114,8 @@ def count_flops(model: Transformer, forward: Forward, data: Data) -> float:
         forward(model, batch).objective.backward()
     model.config.activation_checkpointing = is_checkpointing
     model.zero_grad()
+    if device != data.world.device:
+        model.to(data.world.device)
     return data.world.on_main(lambda: counter.total / batch.tokens.numel())
 
 

@@ -74,7 +74,8 @@ def _child(script, arguments, folder, cwd, env):
     faulthandler.register(signal.SIGUSR2, 2)  # shows where a process hangs
     os.chdir(cwd)
     os.environ.update(env)
-    sys.path.insert(0, str(script.parent))
+    # A fork must not find, in this checkout, the files that it has deleted.
+    sys.path[:] = [str(script.parent), *(path for path in sys.path if script.parent == ROOT or Path(path) != ROOT)]
     sys.argv = [str(script), *arguments]
     runpy.run_path(str(script), run_name="__main__")
 

@@ -251,3 +251,18 @@ def test_two_machines_survive_a_killed_worker(dataset, tmp_path, rendezvous):
     assert [launcher.returncode for launcher in launchers] == [0, 0] and "from step 4" in output, output
     assert not (tmp_path / "other").exists()
     assert_close_runs(tmp_path / "whole", tmp_path / "run")
+
+
+def test_a_restart_clears_the_key_that_nccl_leaves_after_a_timeout(dataset, tmp_path):
+    port = free_port()
+    store = torch.distributed.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)  # as torchrun's
+    store.set("exception_dump", "1")
+    env = {
+        "WORLD_SIZE": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+    }
+    for process in [start_training(dataset, tmp_path, env=env | {"RANK": str(rank)}, max_iters=1) for rank in (0, 1)]:
+        process.succeeds()
+    assert not store.check(["exception_dump"])

@@ -6,17 +6,20 @@ from dataclasses import replace
 import faults
 import pytest
 import torch
-from helpers import assert_close_runs, column, metrics, saved, train
+from helpers import assert_close_runs, column, metrics, open_data, saved, train
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from configurator import configure
-from model import IGNORE
+from model import IGNORE, Output
 from parts import devices, memory
 from parts.assembly import build_model
 from parts.devices import peak_flops
-from parts.errors import UserError
 from parts.optimizers import average_weights
-from train import Settings
+from parts.recurrence import full_precision
+from parts.timing import trigger_compilation
+from train import Settings, autocast
 
 
 def batch():
@@ -115,22 +118,38 @@ def test_mfu_is_the_counted_flops_over_the_devices_peak(dataset, tmp_path, monke
     assert line["mfu"] == pytest.approx(line["tokens_per_s"] * line["flops"] / line["tokens"] / 1e9)
 
 
-def test_a_card_without_kernels_and_an_unseen_card_get_a_message(tmp_path, monkeypatch, capsys):
-    (tmp_path / "nvidia-smi").touch(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
-    assert devices.choose_device("auto").type == "cpu" and "warning: using the CPU" in capsys.readouterr().err
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_estimate_counts_the_16_bit_copies_of_the_weights_that_a_pass_keeps(checkpointing):
+    cfg = Settings(vocab_size=64, n_layer=12, block_size=2, activation_checkpointing=checkpointing, dtype="bfloat16")
+    model, tokens, casts = build_model(vars(cfg)), torch.zeros(1, 2, dtype=torch.long), []
 
-    def no_kernel(*_, **__):
-        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if "_to_copy" in str(function) and isinstance(args[0], torch.nn.Parameter):
+                casts.append((StorageWeakRef(result.untyped_storage()), result.nbytes))
+            return result
 
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla V100")
-    monkeypatch.setattr(torch, "ones", no_kernel)
-    with pytest.raises(UserError, match="no kernels for the Tesla V100"):
-        devices.choose_device("cuda")
+    with Watcher(), autocast(tokens.device, cfg):
+        output = model(tokens, tokens)
+        kept = sum(size for storage, size in casts if not storage.expired())
+    estimate = memory.cast_weight_bytes(memory.count_parameters(vars(cfg)), vars(cfg), torch.bfloat16)
+    assert output.objective.requires_grad and kept <= estimate
+    assert kept < 0.1 * sum(size for _, size in casts) if checkpointing else kept > 0.95 * estimate
+
+
+@pytest.mark.slow
+def test_a_compiled_backward_pass_keeps_a_layers_float32(dataset, monkeypatch):
+    class Exact(torch.nn.Linear):
+        def forward(self, batch):
+            with full_precision(self.weight):
+                return Output(super().forward(batch.tokens.float() / 7).square().mean(), None, None, {})
+
+    monkeypatch.setattr("torch._functorch.config.backward_pass_autocast", "same_as_forward")
+    layer, data, in_bf16 = Exact(16, 16), open_data(dataset, block_size=16), torch.autocast("cpu", torch.bfloat16)
+    (expected,) = torch.autograd.grad(layer(data.example(16)).objective, layer.weight)
+    trigger_compilation(torch.compile(layer, backend="aot_eager"), lambda net, batch: net(batch), data, in_bf16)
+    torch.testing.assert_close(layer.weight.grad, expected, rtol=1e-5, atol=1e-4)
 
 
 def test_on_a_cpu_large_logits_split_the_batches_and_change_nothing(dataset, tmp_path):

@@ -94,7 +94,7 @@ def test_fp16_overflow_costs_no_step(dataset, tmp_path):
 
 @pytest.mark.slow
 def test_without_a_compiler_auto_goes_on_and_true_fails(dataset, reference, tmp_path):
-    (tmp_path / "long.py").write_text("from parts import devices\ndevices._WORTH_COMPILING['cpu'] = 0")
+    (tmp_path / "long.py").write_text("from parts import devices\ndevices._CPU_FLOPS_WORTH_COMPILING = 0")
     command = [sys.executable, ROOT / "train.py", tmp_path / "long.py", *flags(TINY | {"dataset": dataset})]
     env = os.environ | {"CXX": str(tmp_path / "missing"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     auto, insisting = (

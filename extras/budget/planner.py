@@ -15,7 +15,7 @@ from extras.budget.rule import Situation
 from parts import devices, recipe
 from parts.assembly import build_model, with_variant_settings
 from parts.batches import Corpus
-from parts.errors import UserError, has_extra, note
+from parts.errors import UserError, has_extra, is_out_of_memory, note
 from parts.run import Run
 from parts.scoring import TRAIN_TOKENS, VAL_TOKENS
 from parts.settings import BUDGETS, build_config
@@ -182,9 +182,9 @@ class Budget:
             guessed_speed = s.speed
             try:
                 s, times = measure(chosen | given | {"compile": False})
-            except torch.OutOfMemoryError:
+            except (RuntimeError, MemoryError) as error:
                 # With less memory, the rule chooses a smaller micro-batch, and then a smaller model.
-                if not 2**20 < s.memory < math.inf:
+                if not is_out_of_memory(error) or not 2**20 < s.memory < math.inf:
                     raise
                 s = replace(s, memory=s.memory / 2)
                 continue

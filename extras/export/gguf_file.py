@@ -182,7 +182,7 @@ def write_modelfile(export: Export, gguf_path: Path) -> None:
         template = ""
     splits_wrongly = export.architecture.family == "qwen3" and splitting_rule(tokenizer) != "qwen2"
     unsupported = {
-        "qk_norm with a tokenizer other than Qwen's, since it splits text in Qwen's way": splits_wrongly,
+        "qk_norm with a tokenizer other than Qwen's, which Ollama before 0.30 splits in Qwen's way": splits_wrongly,
         "this chat template": not template,
         "a file name with quotes or control characters": '"' in name or not name.isprintable(),
     }
@@ -201,10 +201,11 @@ def _go_template(tokenizer: Tokenizer) -> str:
         before_system, after_system = opening, '{{ "\\n\\n" }}'
     parts = [
         "{{ if .System }}" + before_system + "{{ .System }}" + after_system + "{{ else }}" + opening + "{{ end }}",
-        "{{ range $i, $message := .Messages }}",
+        "{{ range $i, $message := .Messages }}{{ $left := len (slice $.Messages $i) }}",
         '{{ if eq .Role "user" }}{{ .Content }}',
-        "{{ if eq (len (slice $.Messages $i)) 1 }}" + ask + "{{ else }}" + before_reply + "{{ end }}",  # the last?
-        '{{ else if eq .Role "assistant" }}{{ .Content }}' + after_reply + "{{ end }}",
+        "{{ if eq $left 1 }}" + ask + "{{ else }}" + before_reply + "{{ end }}",
+        # A last message from the assistant is left open, for the model to continue.
+        '{{ else if eq .Role "assistant" }}{{ .Content }}{{ if ne $left 1 }}' + after_reply + "{{ end }}{{ end }}",
         "{{ end }}",
     ]
     return "".join(parts)

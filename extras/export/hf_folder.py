@@ -75,6 +75,10 @@ def _settings_files(config: Json, tokenizer: Tokenizer, context: int) -> dict[st
         "split_special_tokens": not tokenizer.chat_template,  # a template writes special tokens by name
         **{f"{role}_token": encoder.id_to_token(index) for role, index in ids.items() if index is not None},
     }
+    # A batch of prompts needs padding, on the left. An id that no text has serves best, and otherwise an end token.
+    pads = [index for index in (tokenizer.pad_id, tokenizer.special_ids.get("<unk>"), end) if index is not None]
+    if pads:
+        tokenizer_config |= {"pad_token": encoder.id_to_token(pads[0]), "padding_side": "left"}
     if tokenizer.chat_template:
         tokenizer_config["chat_template"] = tokenizer.chat_template
     return {

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from extras.huggingface.architecture import Architecture
 from extras.huggingface.weights import Weights
-from model import Transformer
+from model import Cache, Transformer
 from parts.errors import UserError
 
 # The largest difference that rounding explains, as a share of the largest logit.
@@ -127,15 +127,20 @@ def rope_divisors(architecture: Architecture) -> Tensor:  # (D / 2,)
 
 
 class Proof:
-    """Holds what the model answers to some random tokens, as it was trained."""
+    """Holds the model's logits for some tokens: a text that it has written itself, and then random ones."""
 
     @torch.no_grad()
-    def __init__(self, model: Transformer, context: int) -> None:
+    def __init__(self, model: Transformer, context: int, sample_length: int = 0) -> None:
         # A long text shows more, so take as many tokens as cost about a second.
         affordable = 3 * 10**10 // sum(weight.numel() for weight in model.parameters())
         length = min(context, max(128, min(affordable, 1024)))
         self.random = torch.Generator().manual_seed(0)
         self.tokens = torch.randint(model.config.vocab_size, (length,), generator=self.random)
+        self.sample_length = min(sample_length, length)
+        cache = Cache(length)
+        for position in range(1, self.sample_length):
+            probabilities = model.logits(self.tokens[None, position - 1 : position], cache)[0, 0].softmax(-1)
+            self.tokens[position] = probabilities.nan_to_num(1.0).multinomial(1, generator=self.random)
         self.expected = model.logits(self.tokens[None])[0]
         if not self.expected.isfinite().all():
             raise UserError("the model's logits are not finite. Export an earlier checkpoint.")
@@ -148,13 +153,20 @@ class Proof:
             ours, theirs = model.logits(self.tokens[None])[0], reference.logits(self.tokens)
         _check_same_function(ours, theirs, reference, "weights that make activations and logits large")
 
-    def check_logits(self, logits: Tensor, dtype: str) -> float:
-        """That the written files give this model's logits, but for rounding. Returns the largest difference."""
+    def check_logits(self, logits: Tensor, dtype: str) -> str:
+        """Check that the written files give this model's logits, but for rounding. Return how close they are."""
         difference = float((logits - self.expected).abs().max())
         if not _agree(self.expected, logits, dtype):
             way_out = "The files do not hold all that it computes with." if dtype == "f32" else "Use --dtype=f32."
             raise UserError(f"written as {dtype}, the model's logits are off by up to {difference:.3g}. {way_out}")
-        return difference
+        if not self.sample_length:
+            return f"read back, these files give the model's logits to within {difference:.2g}"
+        # On the model's own text, the KL divergence is the expected rise in the loss.
+        ours = self.expected[: self.sample_length].log_softmax(-1)
+        theirs = logits[: self.sample_length].log_softmax(-1)
+        loss = -(ours.exp() * ours).sum(-1).mean()
+        rise = (ours.exp() * (ours - theirs)).sum(-1).mean().clamp(min=0)
+        return f"as {dtype}, the loss on a sample of the model's own text rises by {rise:.5f}, from {loss:.3f}"
 
 
 def _agree(ours: Tensor, theirs: Tensor, dtype: str) -> bool:

@@ -4,14 +4,13 @@ import hashlib
 import json
 import pickle
 import re
-import shlex
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
 
-from parts.errors import UserError, note
+from parts.errors import UserError, note, quoted
 from parts.inputs import refuse_lfs_pointer
 from parts.shards import Shard, Source, Tokens, token_type
 from parts.tokenizer import Tokenizer, load_tokenizer
@@ -139,7 +138,7 @@ def _gpt2_if_it_fits(folder: Path, sample: np.ndarray) -> Tokenizer:
     if others:
         raise UserError(
             f"{folder} holds a vocabulary, so its ids are not taken for GPT-2's. "
-            f"{way_out}, perhaps {shlex.quote(f'--tokenizer={others[0]}')} or --tokenizer=gpt2"
+            f"{way_out}, perhaps {quoted(f'--tokenizer={others[0]}')} or --tokenizer=gpt2"
         )
     not_gpt2s = UserError(f"{folder} names no tokenizer, and its ids (up to {sample.max()}) are not GPT-2's. {way_out}")
     if sample.max() > _GPT2_BOUNDARY or (folder / "data00.bin").exists():

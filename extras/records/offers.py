@@ -1,12 +1,11 @@
 """The refusal of a record whose meaning is in doubt. It offers commands, and a read() to start from."""
 
 import re
-import shlex
 import sys
 from contextlib import suppress
 
 from extras.records.turns import content_of, holder_of, several_at, turn_list
-from parts.errors import UserError
+from parts.errors import UserError, quoted
 from parts.records import BrokenRecord, Fields, Record, brief, leaves, value_at
 
 
@@ -53,7 +52,7 @@ def _working(record: Record, fields: Fields) -> Fields | None:
 def _command(fields: Fields) -> str:
     kept = [word for word in sys.argv if not re.match("--(text|prompt|reply).field=", word)]
     flags = [f"--{kind}_field={','.join(paths)}" for kind, paths in fields._asdict().items() if paths]
-    return "  " + shlex.join(["python", *kept, *flags])
+    return "  " + quoted("python", *kept, *flags)
 
 
 def _code(record: Record, path: str) -> str:

@@ -268,8 +268,9 @@ def test_less_memory_means_a_smaller_pass_and_then_a_smaller_model():
         assert cfg.qk_norm == (variants == "speedrun" and cfg.n_embd >= 256)
 
 
-def test_a_trial_that_runs_out_of_memory_is_followed_by_a_smaller_one(little, tmp_path):
-    limit = "    if batch.tokens.size(0) > 1:\n        raise torch.OutOfMemoryError\n    return net(batch.tokens"
+@pytest.mark.parametrize("error", ["torch.OutOfMemoryError", "RuntimeError('MPS backend out of memory')"])
+def test_a_trial_that_runs_out_of_memory_is_followed_by_a_smaller_one(little, tmp_path, error):
+    limit = f"    if batch.tokens.size(0) > 1:\n        raise {error}\n    return net(batch.tokens"
     fork = fork_with(tmp_path, [("    return net(batch.tokens", limit)], "train.py")
     command = BRIEF | {"dataset": little, "out_dir": tmp_path / "run", "stop_after": 1, "block_size": 64}
     run("train.py", **command, root=fork)

@@ -173,8 +173,8 @@ def test_what_a_format_cannot_hold_is_refused_with_a_way_out(runs, dataset, tmp_
 
 EDITS = {
     "tanh": ("F.silu(gate)", "torch.tanh(gate)"),
-    "a mild soft cap": ("return self.head(hidden)", "return 1000 * torch.tanh(self.head(hidden) / 1000)"),
-    "a logit scale": ("return self.head(hidden)", "return 1.002 * self.head(hidden)"),
+    "a mild soft cap": ("= self.head(hidden)", "= 1000 * torch.tanh(self.head(hidden) / 1000)"),
+    "a logit scale": ("= self.head(hidden)", "= 1.002 * self.head(hidden)"),
     "a clamp that the run never reached": ("F.silu(gate) * up", "F.silu(gate.clamp(max=7)) * up"),
     "a wider MLP": ("MLP(config, config.mlp_hidden)", "MLP(config, 2 * config.mlp_hidden)"),
     "nothing": ("F.silu(gate)", "(gate * torch.sigmoid(gate))"),
@@ -337,3 +337,16 @@ def test_a_nanogpt_folder_of_gpt2_tokens(tmp_path):
         )
     train(tmp_path, tmp_path / "run", max_iters=100, eval_interval=0)
     assert run("sample.py", ckpt=tmp_path / "run", start="Old", temperature=0, max_new_tokens=1).out == "Old Tom\n"
+
+
+def test_a_batch_of_prompts_gives_what_each_gives_alone(trained, tmp_path):
+    run("export.py", ckpt=trained, out=tmp_path / "hf")
+    pipeline = transformers.pipeline("text-generation", str(tmp_path / "hf"), max_new_tokens=6, do_sample=False)
+    prompts = ["The wren", "My sister found a red ball. A"]
+    assert pipeline(prompts, batch_size=2) == [pipeline(prompt) for prompt in prompts]
+
+
+def test_an_export_with_rounded_weights_says_what_that_costs_in_loss(trained, tmp_path):
+    said = run("export.py", ckpt=trained, format="gguf", dtype="q8_0", out=tmp_path / "a.gguf").err
+    rise, loss = map(float, said.partition("rises by ")[2].splitlines()[0].split(", from "))
+    assert 0 < rise < 0.01 * loss
