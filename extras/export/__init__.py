@@ -1,1 +1,1 @@
-"""The formats of export.py. They need extras/huggingface, whose names for the weights they share."""
+"""The formats of export.py. They need extras/huggingface, because they all use Hugging Face's names for the weights."""

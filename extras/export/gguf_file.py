@@ -19,13 +19,16 @@ if TYPE_CHECKING:
 
 _FILE_TYPES = {"f32": "ALL_F32", "f16": "MOSTLY_F16", "q8_0": "MOSTLY_Q8_0"}
 _ROPE_DIVISORS = "rope_freqs.weight"
-_SLOT = "\ue000"  # stands in for a message's text
+_PLACEHOLDER = "\ue000"  # This private-use character stands in for a message's text.
 
 
 def write(export: Export, path: Path) -> None:
     gguf = import_optional("gguf", "--format=gguf")
-    architecture, family = export.architecture, export.architecture.family
-    _check(export)
+    architecture = export.architecture
+    family = architecture.family
+    _refuse_unsupported(export)
+
+    # The metadata holds the architecture and the tokenizer.
     writer = gguf.GGUFWriter(path, family)
     writer.add_name(path.stem)
     writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES[export.dtype]])
@@ -47,26 +50,33 @@ def write(export: Export, path: Path) -> None:
     _add_vocabulary(writer, export.tokenizer, architecture.vocab_size)
     _add_special_tokens(writer, export.tokenizer)
 
-    weights = reorder_rotary(export.weights, architecture, to_neighbours=True) if family == "llama" else export.weights
-    for name, their_name in _names(architecture).items():
+    # In the llama family, llama.cpp's RoPE rotates pairs of neighbouring channels.
+    weights = export.weights
+    if family == "llama":
+        weights = reorder_rotary(weights, architecture, to_neighbours=True)
+
+    # Add the tensors. Norms, biases and position embeddings always stay in f32.
+    for name, gguf_name in _gguf_names(architecture).items():
         array = weights[name].contiguous().numpy()
         dtype = export.dtype
         if array.ndim == 1 or "wpe" in name:
             dtype = "f32"
-        elif dtype == "q8_0" and array.shape[1] % 32:  # it packs blocks of 32
+        elif dtype == "q8_0" and array.shape[1] % 32:  # q8_0 packs each row in blocks of 32 values.
             dtype = "f16"
-        stored = gguf.GGMLQuantizationType[dtype.upper()]
-        writer.add_tensor(their_name, gguf.quantize(array, stored), raw_dtype=stored)
+        ggml_type = gguf.GGMLQuantizationType[dtype.upper()]
+        writer.add_tensor(gguf_name, gguf.quantize(array, ggml_type), raw_dtype=ggml_type)
     if architecture.rope_scaling:
         writer.add_tensor(_ROPE_DIVISORS, rope_divisors(architecture).numpy())
+
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def _check(export: Export) -> None:
-    architecture, tokenizer = export.architecture, export.tokenizer
+def _refuse_unsupported(export: Export) -> None:
+    architecture = export.architecture
+    tokenizer = export.tokenizer
     unsupported = {
         "a sliding window": architecture.window,
         "qk_norm with qkv_bias": architecture.qk_norm and architecture.qkv_bias,
@@ -79,18 +89,22 @@ def _check(export: Export) -> None:
 
 
 def _spaces_differ(tokenizer: Tokenizer) -> bool:
-    """Whether llama.cpp, which gives the dummy prefix to every stretch of a conversation, would get other ids."""
+    """Whether llama.cpp would encode a chat differently. It adds the dummy prefix after every special token."""
     if not tokenizer.chat_template or not tokenizer.dummy_prefix or tokenizer.prefix_rule == "each":
         return False
-    stretches = tokenizer.split_at_special_tokens(_render(tokenizer, ("user", "assistant", "user"), " a"))[::2]
-    return any(
-        text and tokenizer.encode_stretch(text, True, after_special=index > 0) != tokenizer.encode(text).tolist()
-        for index, text in enumerate(stretches)
-    )
+    conversation = _render(tokenizer, ("user", "assistant", "user"), " a")
+    texts = tokenizer.split_at_special_tokens(conversation)[::2]  # The special tokens are at the odd indices.
+    for index, text in enumerate(texts):
+        if not text:
+            continue
+        our_ids = tokenizer.encode_stretch(text, True, after_special=index > 0)
+        if our_ids != tokenizer.encode(text).tolist():
+            return True
+    return False
 
 
-def _names(architecture: Architecture) -> dict[str, str]:
-    """GGUF's name for each of Hugging Face's."""
+def _gguf_names(architecture: Architecture) -> dict[str, str]:
+    """Map Hugging Face's name for each tensor to GGUF's."""
     import gguf
 
     table = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.family.upper()], architecture.n_layer)
@@ -100,6 +114,7 @@ def _names(architecture: Architecture) -> dict[str, str]:
 def _add_vocabulary(writer: "GGUFWriter", tokenizer: Tokenizer, vocab_size: int) -> None:
     from gguf import TokenType
 
+    # The embedding may have more rows than the tokenizer has ids. The extra ids keep these defaults.
     texts = [f"<padding {index}>" for index in range(vocab_size)]
     types = [TokenType.UNUSED] * vocab_size
     if is_llama_bpe(tokenizer):
@@ -136,10 +151,11 @@ def _add_special_tokens(writer: "GGUFWriter", tokenizer: Tokenizer) -> None:
         writer.add_bos_token_id(start)
     if tokenizer.pad_id is not None:
         writer.add_pad_token_id(tokenizer.pad_id)
-    # llama.cpp has three places for ids that end a text, and Ollama reads a list.
-    places = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
-    for add, index in zip(places, ends, strict=False):
-        add(index)
+
+    # llama.cpp has three keys for the ids that end a text, and Ollama reads a list.
+    setters = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+    for set_id, index in zip(setters, ends, strict=False):
+        set_id(index)
     if len(ends) > 1:
         writer.add_array("tokenizer.ggml.eos_token_ids", ends)
     if tokenizer.chat_template:
@@ -169,17 +185,21 @@ def read(path: Path) -> Reference:
         qkv_bias=family == "qwen2",
         rope_theta=values.get("rope.freq_base", 10000.0),
     )
-    weights = {name: tensors[their_name] for name, their_name in _names(architecture).items()}
-    return Reference(architecture, weights, family == "llama", tensors.get(_ROPE_DIVISORS))
+    weights = {name: tensors[gguf_name] for name, gguf_name in _gguf_names(architecture).items()}
+    return Reference(
+        architecture, weights, rope_turns_neighbours=family == "llama", rope_divisors=tensors.get(_ROPE_DIVISORS)
+    )
 
 
 def write_modelfile(export: Export, gguf_path: Path) -> None:
-    """For `ollama create NAME -f NAME.Modelfile`."""
-    tokenizer, name = export.tokenizer, gguf_path.name
+    """Write the file for `ollama create NAME -f NAME.Modelfile`."""
+    tokenizer = export.tokenizer
+    name = gguf_path.name
     try:
         template = _go_template(tokenizer) if tokenizer.chat_template else "{{ .Prompt }}"
     except (UserError, ValueError):
         template = ""
+
     splits_wrongly = export.architecture.family == "qwen3" and splitting_rule(tokenizer) != "qwen2"
     unsupported = {
         "qk_norm with a tokenizer other than Qwen's, which Ollama before 0.30 splits in Qwen's way": splits_wrongly,
@@ -187,23 +207,30 @@ def write_modelfile(export: Export, gguf_path: Path) -> None:
         "a file name with quotes or control characters": '"' in name or not name.isprintable(),
     }
     refuse("Ollama", unsupported, "Add --ollama=False to export for llama.cpp alone")
-    lines = [f'FROM "./{name}"', f'TEMPLATE """{template}"""', "PARAMETER repeat_penalty 1"]  # as in sample.py
-    gguf_path.with_name(name.removesuffix(".gguf") + ".Modelfile").write_text("\n".join(lines) + "\n", "utf-8")
+
+    # The repeat penalty is turned off, as it is in sample.py.
+    lines = [f'FROM "./{name}"', f'TEMPLATE """{template}"""', "PARAMETER repeat_penalty 1"]
+    modelfile = gguf_path.with_name(name.removesuffix(".gguf") + ".Modelfile")
+    modelfile.write_text("\n".join(lines) + "\n", "utf-8")
 
 
 def _go_template(tokenizer: Tokenizer) -> str:
-    """Ollama reads no jinja. So see what the chat template writes around the messages, and say that in Go's way."""
-    opening, ask = _around(tokenizer, "user")
-    _, before_reply, after_reply, _ = _around(tokenizer, "user", "assistant", "user")
+    """Translate the chat template into a Go template, because Ollama cannot read Jinja."""
+    # Render some short conversations, to see what the chat template writes around the messages.
+    opening, generation_prompt = _texts_around_messages(tokenizer, "user")
+    _, before_reply, after_reply, _ = _texts_around_messages(tokenizer, "user", "assistant", "user")
     try:
-        before_system, after_system, _ = _around(tokenizer, "system", "user")
-    except (UserError, ValueError):  # some templates take no system message
-        before_system, after_system = opening, '{{ "\\n\\n" }}'
+        before_system, after_system, _ = _texts_around_messages(tokenizer, "system", "user")
+    except (UserError, ValueError):  # Some templates take no system message.
+        before_system = opening
+        after_system = '{{ "\\n\\n" }}'
+
+    # Write the same texts around Ollama's messages. $left counts the messages that remain, including this one.
     parts = [
         "{{ if .System }}" + before_system + "{{ .System }}" + after_system + "{{ else }}" + opening + "{{ end }}",
         "{{ range $i, $message := .Messages }}{{ $left := len (slice $.Messages $i) }}",
         '{{ if eq .Role "user" }}{{ .Content }}',
-        "{{ if eq $left 1 }}" + ask + "{{ else }}" + before_reply + "{{ end }}",
+        "{{ if eq $left 1 }}" + generation_prompt + "{{ else }}" + before_reply + "{{ end }}",
         # A last message from the assistant is left open, for the model to continue.
         '{{ else if eq .Role "assistant" }}{{ .Content }}{{ if ne $left 1 }}' + after_reply + "{{ end }}{{ end }}",
         "{{ end }}",
@@ -211,23 +238,23 @@ def _go_template(tokenizer: Tokenizer) -> str:
     return "".join(parts)
 
 
-def _around(tokenizer: Tokenizer, *roles: str) -> list[str]:
-    """The texts before, between and after such messages."""
-    text = _render(tokenizer, roles, _SLOT)
+def _texts_around_messages(tokenizer: Tokenizer, *roles: str) -> list[str]:
+    """Return what the chat template writes before, between and after messages of these roles, as Go literals."""
+    text = _render(tokenizer, roles, _PLACEHOLDER)
     for name, index in tokenizer.special_ids.items():
-        if index == tokenizer.boundary_id and tokenizer.begins_with_boundary:  # Ollama puts it in itself
+        if index == tokenizer.boundary_id and tokenizer.begins_with_boundary:  # Ollama adds this token itself.
             text = text.removeprefix(name)
-    return [_go_literal(part) for part in text.split(_SLOT)]
+    return [_go_literal(part) for part in text.split(_PLACEHOLDER)]
 
 
 def _render(tokenizer: Tokenizer, roles: tuple[str, ...], content: str) -> str:
-    """The prompt for a conversation in which each of these roles says `content`."""
+    """Return the prompt for a conversation in which each of these roles says `content`."""
     from extras.chat.template import Message, render
 
     return render(tokenizer, [Message(role=role, content=content) for role in roles], ask_for_reply=True)
 
 
 def _go_literal(text: str) -> str:
-    """Quotes are spelt as numbers, so that none ends the literal or the Modelfile's TEMPLATE."""
-    spelt = re.sub(r'["\\]|[^ -~\n]', lambda found: f"\\U{ord(found[0]):08x}", text)
-    return '{{ "' + spelt.replace("\n", "\\n") + '" }}'
+    """Quote `text` for a Go template. Its own quotes are escaped, so that none ends the literal or the TEMPLATE."""
+    escaped = re.sub(r'["\\]|[^ -~\n]', lambda found: f"\\U{ord(found[0]):08x}", text)
+    return '{{ "' + escaped.replace("\n", "\\n") + '" }}'

@@ -22,14 +22,20 @@ _SPECIALS = ["<unk>", "<s>", "</s>"]
 
 
 def write(export: Export, path: Path) -> None:
-    architecture, family = export.architecture, export.architecture.family
+    architecture = export.architecture
+    family = architecture.family
     weights = flip_gpt2_matrices(export.weights)
-    if family == "qwen2" and splitting_rule(export.tokenizer) != "qwen2":  # AutoTokenizer would take it for Qwen's
+
+    # AutoTokenizer assumes that a qwen2 model has Qwen's tokenizer. With any other, the model is written as llama.
+    if family == "qwen2" and splitting_rule(export.tokenizer) != "qwen2":
         refuse("hf", {"qkv_bias with a window and a tokenizer other than Qwen's": architecture.window})
         family = "llama"
-    if architecture.qkv_bias and family != "qwen2":  # the others have biases on all of attention's layers, or none
+
+    # Except in qwen2, all of attention's projections have a bias or none has. So the output projection gets zeros.
+    if architecture.qkv_bias and family != "qwen2":
         for layer in range(architecture.n_layer):
             weights[f"model.layers.{layer}.self_attn.o_proj.bias"] = torch.zeros(architecture.n_embd)
+
     config = write_config(architecture, family)
     write_folder(path, config, weights, export.tokenizer, architecture.max_context, export.dtype)
 
@@ -45,22 +51,33 @@ def write_folder(path: Path, config: Json, weights: Weights, tokenizer: Tokenize
     config = config | {"dtype": "float16" if dtype == "f16" else "float32"}
     files = _settings_files(config, tokenizer, context)
     path.mkdir()
-    # The original tokenizer too, so that the folder comes back as the same one.
+
+    # Store the original tokenizer too, so that wrenlm gets exactly the same one when it loads this folder.
     if tokenizer.kind == "sentencepiece":
         (path / "tokenizer.model").write_bytes(tokenizer.blob)
     elif tokenizer.kind != "huggingface":
         files["wrenlm_tokenizer.json"] = {"kind": tokenizer.kind, "blob": tokenizer.blob.decode()}
     for name, content in files.items():
         (path / name).write_text(json.dumps(content, indent=1), "utf-8")
+
+    # Write the weights.
     stored = {}
     for name, tensor in weights.items():
-        stored[name] = (tensor.half() if dtype == "f16" and tensor.is_floating_point() else tensor).contiguous()
+        if dtype == "f16" and tensor.is_floating_point():
+            tensor = tensor.half()
+        stored[name] = tensor.contiguous()
     (path / "model.safetensors").write_bytes(safetensors.save(stored, {"format": "pt"}))
 
 
 def _settings_files(config: Json, tokenizer: Tokenizer, context: int) -> dict[str, Json]:
-    encoder, ends = _build_encoder(tokenizer), end_ids(tokenizer)
-    end = ends[0] if ends and (tokenizer.chat_template or tokenizer.end_id is None) else tokenizer.end_id
+    """Return the contents of the folder's JSON files, by file name."""
+    encoder = _build_encoder(tokenizer)
+
+    # The eos token is a single id, but generation can stop at several.
+    ends = end_ids(tokenizer)
+    end = tokenizer.end_id
+    if ends and (tokenizer.chat_template or end is None):
+        end = ends[0]
     ids = {"bos": tokenizer.start_id, "eos": end, "pad": tokenizer.pad_id}
     generation_config = {
         "bos_token_id": tokenizer.start_id,
@@ -72,10 +89,11 @@ def _settings_files(config: Json, tokenizer: Tokenizer, context: int) -> dict[st
         "model_max_length": context,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
-        "split_special_tokens": not tokenizer.chat_template,  # a template writes special tokens by name
+        "split_special_tokens": not tokenizer.chat_template,  # A chat template writes special tokens by name.
         **{f"{role}_token": encoder.id_to_token(index) for role, index in ids.items() if index is not None},
     }
-    # A batch of prompts needs padding, on the left. An id that no text has serves best, and otherwise an end token.
+
+    # A batch of prompts is padded on the left. Prefer an id that never occurs in text, and fall back to the end token.
     pads = [index for index in (tokenizer.pad_id, tokenizer.special_ids.get("<unk>"), end) if index is not None]
     if pads:
         tokenizer_config |= {"pad_token": encoder.id_to_token(pads[0]), "padding_side": "left"}
@@ -90,21 +108,24 @@ def _settings_files(config: Json, tokenizer: Tokenizer, context: int) -> dict[st
 
 
 def _build_encoder(tokenizer: Tokenizer) -> "tokenizers.Tokenizer":
-    """Our tokenizer, built again from the parts of the `tokenizers` library."""
+    """Rebuild our tokenizer with Hugging Face's `tokenizers` library."""
     tokenizers = import_optional("tokenizers", "--format=hf")
     if isinstance(tokenizer, HuggingFaceTokenizer):
         encoder = tokenizers.Tokenizer.from_str(json.dumps(tokenizer.definition))
     elif is_llama_bpe(tokenizer):
-        encoder = _from_sentencepiece(tokenizer, tokenizer.prefix_rule if tokenizer.chat_template else "each")
+        prefix_rule = tokenizer.prefix_rule if tokenizer.chat_template else "each"
+        encoder = _from_sentencepiece(tokenizer, prefix_rule)
     elif tokenizer.kind == "lengthmax":
         encoder = _from_lengthmax(tokenizer)
     elif tokenizer.kind == "char":
         encoder = _from_characters(tokenizer)
     else:
         raise UserError(
-            f"hf cannot represent this {tokenizer.kind} tokenizer: it loses text, or has none for its ids. "
-            "docs/using.md lists those that it takes."
+            f"hf cannot represent this {tokenizer.kind} tokenizer: it loses text, or has no text for its ids. "
+            "docs/using.md lists the tokenizers that can be exported."
         )
+
+    # If the model's prompts begin with the boundary token, the encoder adds it.
     start = [encoder.id_to_token(tokenizer.boundary_id)] if tokenizer.begins_with_boundary else []
     encoder.post_processor = tokenizers.processors.TemplateProcessing(
         single=[*start, "$A"],
@@ -117,15 +138,19 @@ def _build_encoder(tokenizer: Tokenizer) -> "tokenizers.Tokenizer":
 def _from_sentencepiece(tokenizer: SentencePiece, prefix_rule: str) -> "tokenizers.Tokenizer":
     import tokenizers
 
-    # Spaces stay spaces, so that a literal U+2581 is spelt in bytes, as here.
+    # Spaces are not replaced with U+2581, so that a literal U+2581 is encoded as bytes, as our tokenizer does it.
     words = [piece.decode() for piece in tokenizer.pieces[259:]]
     byte_names = [f"<0x{byte:02X}>" for byte in range(256)]
     vocab = {word: index for index, word in enumerate(_SPECIALS + byte_names + words)}
+
+    # sentencepiece stores scores instead of merges. Each split of a token into two tokens is a merge, best score first.
     merges = []
     for word in sorted(words, key=lambda word: -tokenizer.model.get_score(vocab[word])):
         for cut in range(1, len(word)):
             if word[:cut] in vocab and word[cut:] in vocab:
                 merges.append((word[:cut], word[cut:]))
+
+    # The encoder adds the dummy prefix, which is a leading space, and the decoder strips it.
     encoder = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
     if prefix_rule == "each":
         encoder.normalizer = tokenizers.normalizers.Prepend(" ")
@@ -146,6 +171,8 @@ def _from_lengthmax(tokenizer: Tokenizer) -> "tokenizers.Tokenizer":
     refuse("hf", {f"a lengthmax entry spelt {word}": word in words for word in _SPECIALS}, "Train another tokenizer")
     vocab = {word: index for index, word in enumerate(_SPECIALS + words)}
     encoder = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, "<unk>"))
+
+    # A regex cuts the text into the longest matching tokens, so the model only has to look each one up.
     splitters = tokenizers.pre_tokenizers
     as_letters = splitters.ByteLevel(add_prefix_space=False, use_regex=False)
     longest_match = splitters.Split(tokenizers.Regex(longest_match_pattern(sorted(words))), "isolated")
@@ -159,7 +186,7 @@ def _from_characters(tokenizer: Tokenizer) -> "tokenizers.Tokenizer":
     import tokenizers
 
     vocab = {piece.decode() or "<s>": index for index, piece in enumerate(tokenizer.pieces)}
-    # "<unk>" has no id, so an unknown character is an error there too.
+    # "<unk>" has no id, so an unknown character is an error in transformers too.
     encoder = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], unk_token="<unk>"))
     encoder.decoder = tokenizers.decoders.Fuse()
     if "<s>" in vocab:

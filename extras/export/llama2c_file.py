@@ -14,11 +14,12 @@ from extras.huggingface.weights import Weights, reorder_rotary
 from parts.tokenizer import SPACE_MARK, SentencePiece
 
 _HEADER = struct.Struct("<7i")  # width, MLP width, layers, heads, KV heads, vocabulary, context
-_ROPE_TABLES = "rope tables"  # run.c skips them, so they are written as zeros
+_ROPE_TABLES = "rope tables"  # run.c skips these tables, so they are written as zeros.
 
 
 def write(export: Export, path: Path) -> None:
-    architecture, tokenizer = export.architecture, export.tokenizer
+    architecture = export.architecture
+    tokenizer = export.tokenizer
     unsupported = {
         f"{export.dtype} weights": export.dtype != "f32",
         "the variant classic": architecture.is_gpt2,
@@ -35,18 +36,21 @@ def write(export: Export, path: Path) -> None:
     }
     refuse("llama2c", unsupported, "Use another --format")
     assert isinstance(tokenizer, SentencePiece)
+
+    # The model file is a header followed by the tensors, in float32.
     weights = reorder_rotary(export.weights, architecture, to_neighbours=True)
     sizes = [architecture.n_embd, architecture.mlp_hidden, architecture.n_layer]
     sizes += [architecture.n_head, architecture.n_kv_head]
-    sign = 1 if architecture.tie_embeddings else -1  # a negative vocabulary size says that a head comes last
+    sign = 1 if architecture.tie_embeddings else -1  # A negative vocabulary size means that an untied head comes last.
     with open(path, "wb") as file:
         file.write(_HEADER.pack(*sizes, sign * architecture.vocab_size, architecture.max_context))
         for name, shape in _layout(architecture).items():
             tensor = torch.zeros(shape) if name == _ROPE_TABLES else weights[name]
             file.write(tensor.numpy().astype("<f4").tobytes())
 
+    # The tokenizer file holds the length of the longest token, then each token's score, length and bytes.
     texts = [tokenizer.model.id_to_piece(i).replace(SPACE_MARK, " ").encode() for i in range(tokenizer.vocab_size)]
-    texts[1:3] = b"\n<s>\n", b"\n</s>\n"  # spelt so that no text merges into them
+    texts[1:3] = b"\n<s>\n", b"\n</s>\n"  # The newlines keep ordinary text from merging into these tokens.
     with open(path.with_suffix(".tokenizer.bin"), "wb") as file:
         file.write(struct.pack("<i", max(map(len, texts))))
         for index, text in enumerate(texts):
@@ -54,8 +58,9 @@ def write(export: Export, path: Path) -> None:
 
 
 def _layout(architecture: Architecture) -> dict[str, tuple[int, ...]]:
-    """The file's tensors in order: one kind of matrix for all layers, then the next kind."""
-    width, hidden = architecture.n_embd, architecture.mlp_hidden
+    """Return the tensors' names and shapes in file order: one kind of matrix for all layers, then the next kind."""
+    width = architecture.n_embd
+    hidden = architecture.mlp_hidden
     key_rows = architecture.n_kv_head * architecture.head_dim
     in_each_layer = {
         "input_layernorm": (width,),

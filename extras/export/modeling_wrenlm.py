@@ -14,7 +14,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from model import IGNORE, Cache, Context, ModelConfig, Transformer
 
-Caches = dict[tuple[int, ...], Cache]  # by the tokens that each holds
+Caches = dict[tuple[int, ...], Cache]  # Each row's KV cache is stored under the tokens that it holds.
 
 
 class WrenlmConfig(PretrainedConfig):
@@ -24,7 +24,8 @@ class WrenlmConfig(PretrainedConfig):
 def _build(config: WrenlmConfig) -> Transformer:
     variants = [import_module(f".variants_{name}", __package__) for name in config.variants]
     schemas = [variant.Settings for variant in variants if hasattr(variant, "Settings")]
-    settings = make_dataclass("Settings", [], bases=(*schemas, ModelConfig))(**config.settings)
+    settings_class = make_dataclass("Settings", [], bases=(*schemas, ModelConfig))
+    settings = settings_class(**config.settings)
     model = Transformer(settings)
     for variant in variants:
         variant.apply(model, settings)
@@ -38,13 +39,16 @@ class WrenlmForCausalLM(PreTrainedModel, GenerationMixin):
 
     def __init__(self, config: WrenlmConfig) -> None:
         super().__init__(config)
-        # transformers builds without memory, and perhaps in 16 bits. That would spoil the buffers that no file holds.
+        # transformers builds models on the meta device, and perhaps in 16 bits. That would spoil the non-persistent
+        # buffers, which no file holds. So build on the CPU in float32, and keep the buffers for _init_weights.
         dtype = torch.get_default_dtype()
         torch.set_default_dtype(torch.float32)
         with torch.device("cpu"):
             self.model = _build(config)
         torch.set_default_dtype(dtype)
         self._built_buffers = {module: dict(module.named_buffers(recurse=False)) for module in self.modules()}
+
+        # Tell transformers which weights are tied. A tied weight is stored under its first name only.
         first_names = {weight: name for name, weight in self.named_parameters()}
         names = self.named_parameters(remove_duplicate=False)
         self._tied_weights_keys = {name: first_names[weight] for name, weight in names if name != first_names[weight]}
@@ -65,31 +69,44 @@ class WrenlmForCausalLM(PreTrainedModel, GenerationMixin):
         past_key_values: Caches | None = None,
         **_: object,
     ) -> CausalLMOutputWithPast:
-        real = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
+        if attention_mask is None:
+            is_real = torch.ones_like(input_ids, dtype=torch.bool)
+        else:
+            is_real = attention_mask.bool()  # (B, T), False for padding
+
+        # Generation with a KV cache needs only each row's last logits.
         if past_key_values is not None:
             caches: Caches = {}
-            rows = [ids[is_real] for ids, is_real in zip(input_ids, real, strict=True)]
-            logits = torch.cat([self._next_logits(row, past_key_values, caches) for row in rows])
+            rows = [ids[mask] for ids, mask in zip(input_ids, is_real, strict=True)]
+            logits = torch.cat([self._next_logits(row, past_key_values, caches) for row in rows])  # (B, 1, V)
             return CausalLMOutputWithPast(logits=logits, past_key_values=caches)
 
-        # model.py knows no padding. Moved to the end of its row, where no real token sees it, it changes nothing.
-        order = (~real).argsort(dim=1, stable=True)
-        hidden = self.model.hidden_states(Context(input_ids.gather(1, order)))
+        # model.py has no padding mask. So move the padding to the end of each row, where no real token attends to it.
+        order = (~is_real).argsort(dim=1, stable=True)  # (B, T)
+        hidden = self.model.hidden_states(Context(input_ids.gather(1, order)))  # (B, T, C)
+
+        # The labels of transformers line up with the inputs, so they are shifted by one to give the targets.
         loss = None
         if labels is not None:
-            targets = F.pad(labels.masked_fill(~real, IGNORE).gather(1, order)[:, 1:], (0, 1), value=IGNORE)
+            moved_labels = labels.masked_fill(~is_real, IGNORE).gather(1, order)
+            targets = F.pad(moved_labels[:, 1:], (0, 1), value=IGNORE)  # (B, T)
             loss = self.model.score_tokens(hidden, targets).loss.sum() / (targets != IGNORE).sum().clamp(min=1)
-        logits = self.model.to_logits(hidden).take_along_dim(order.argsort(dim=1)[..., None], dim=1)
+
+        # Move the logits back to the positions of their tokens.
+        original_order = order.argsort(dim=1)
+        logits = self.model.to_logits(hidden).take_along_dim(original_order[..., None], dim=1)  # (B, T, V)
         return CausalLMOutputWithPast(loss=loss, logits=logits)
 
-    def _next_logits(self, row: Tensor, before: Caches, after: Caches) -> Tensor:  # (T,) -> (1, 1, V)
-        """Each row has a cache of its own, as padded rows are at different positions."""
+    def _next_logits(self, row: Tensor, old_caches: Caches, new_caches: Caches) -> Tensor:  # (T,) -> (1, 1, V)
+        """Each row has its own KV cache, because rows with different padding are at different positions."""
         tokens = tuple(row.tolist())
-        cache = before.pop(tokens[:-1], None)
+        cache = old_caches.pop(tokens[:-1], None)
         if cache is None or cache.length == cache.capacity:
             cache = Cache(min(len(row) + 256, self.model.config.max_context))
-        after[tokens] = cache
-        return self.model.to_logits(self.model.hidden_states(Context(row[None, cache.length :], cache=cache))[:, -1:])
+        new_caches[tokens] = cache
+        uncached_tokens = row[None, cache.length :]
+        hidden = self.model.hidden_states(Context(uncached_tokens, cache=cache))
+        return self.model.to_logits(hidden[:, -1:])
 
     def prepare_inputs_for_generation(
         self,
@@ -111,4 +128,4 @@ class WrenlmForCausalLM(PreTrainedModel, GenerationMixin):
         return False
 
     def _reorder_cache(self, caches: Caches, beams: Tensor) -> Caches:
-        return caches  # a row finds its own by its tokens
+        return caches  # Beam search need not reorder them, since each row looks its cache up by its tokens.

@@ -1,4 +1,4 @@
-"""The models that other programs know too: Llama and its near relatives, and GPT-2."""
+"""The architectures that other programs also implement: Llama and its near relatives, and GPT-2."""
 
 from dataclasses import asdict, dataclass, field, fields
 
@@ -8,7 +8,7 @@ from model import ModelConfig
 
 @dataclass
 class Architecture:
-    """All that decides such a model's logits, apart from its weights. The names are model.py's."""
+    """Everything that determines such a model's logits, apart from its weights. The fields are named as in model.py."""
 
     is_gpt2: bool
     vocab_size: int
@@ -34,7 +34,7 @@ class Architecture:
         return cls(is_gpt2, **shared)
 
     def settings(self) -> Values:
-        """As a checkpoint holds them."""
+        """Return the settings that a checkpoint of this architecture would hold."""
         settings = asdict(self) | {"block_size": self.max_context}
         if settings.pop("is_gpt2"):
             return settings | {"variants": "classic", "positions": "learned"}
@@ -43,7 +43,7 @@ class Architecture:
 
     @property
     def family(self) -> str:
-        """Hugging Face's name for the plainest family that has what this model uses."""
+        """Hugging Face's model_type for the simplest family that has all of this model's features."""
         if self.is_gpt2:
             return "gpt2"
         if self.qk_norm:

@@ -1,4 +1,4 @@
-"""Hugging Face models of the Llama and GPT-2 families: read as one of our checkpoints, and their config.json."""
+"""Loads a Hugging Face model of the Llama or GPT-2 families as a checkpoint, and reads and writes its config.json."""
 
 import re
 
@@ -40,8 +40,10 @@ _GPT2_KEYS = {
     "tie_embeddings": "tie_word_embeddings",
     "norm_eps": "layer_norm_epsilon",
 }
-_LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")  # in our order
-_CONSTANTS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")  # old files store these buffers
+# config.json's key for each number of our rope_scaling, in order.
+_LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+# Old files store these buffers along with the weights.
+_CONSTANT_BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")
 
 
 def import_model(name: str) -> Checkpoint:
@@ -54,40 +56,55 @@ def import_model(name: str) -> Checkpoint:
         )
     if not (folder / "config.json").is_file():
         raise UserError(f"there is no checkpoint at {name}. Train one with train.py, or name a run or a .pt file.")
-    architecture, tokenizer = read_config(read_json(folder / "config.json"), name), import_tokenizer(name)
+
+    # Check the small files before the weights are downloaded.
+    architecture = read_config(read_json(folder / "config.json"), name)
+    tokenizer = import_tokenizer(name)
     if tokenizer.vocab_size > architecture.vocab_size:
         raise UserError(
             f"the tokenizer of {name} has {tokenizer.vocab_size:,} ids, but its embedding has only "
             f"{architecture.vocab_size:,} rows. In transformers, call model.resize_token_embeddings(len(tokenizer)) "
             "and save the model again."
         )
+
+    # Read the weights. If the model was saved without its head, their names lack the usual prefix.
     weights = read_weights(name)
     prefix = "transformer." if architecture.is_gpt2 else "model."
-    if not any(key.startswith(prefix) for key in weights):  # saved without its head
+    if not any(key.startswith(prefix) for key in weights):
         weights = {key if key.startswith("lm_head.") else prefix + key: tensor for key, tensor in weights.items()}
     ours = adopt_weights(flip_gpt2_matrices(weights), architecture, name)
     return {"step": 0, "settings": architecture.settings(), "model": ours, "tokenizer": tokenizer.state()}
 
 
 def adopt_weights(weights: Weights, architecture: Architecture, name: str) -> Weights:
-    """Ours from theirs, provided that each of theirs has a place. A head of its own unties `architecture`."""
-    weights = {key: tensor for key, tensor in weights.items() if not _CONSTANTS.search(key)}
+    """Convert weights from Hugging Face's names to ours. Refuse the model if one is missing or left over.
+
+    If the weights hold a head that differs from the embedding, this sets `architecture.tie_embeddings` to False.
+    """
+    # Drop the constant buffers, and any all-zero bias of attention's output projection, which export.py may add.
+    weights = {key: tensor for key, tensor in weights.items() if not _CONSTANT_BUFFERS.search(key)}
     weights = {key: tensor for key, tensor in weights.items() if not key.endswith("o_proj.bias") or tensor.any()}
     for key, tensor in weights.items():
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise UserError(f"{name} is quantized: {key} is {tensor.dtype}. Use the model that it was made from.")
+
+    # Tied embeddings may be stored under the embedding's name, the head's name or both.
     if architecture.tie_embeddings and "lm_head.weight" in weights:
         embedding = "transformer.wte.weight" if architecture.is_gpt2 else "model.embed_tokens.weight"
-        weights.setdefault(embedding, weights["lm_head.weight"])  # tied tensors are stored under either name
+        weights.setdefault(embedding, weights["lm_head.weight"])
         if torch.equal(weights[embedding], weights["lm_head.weight"]):
             del weights["lm_head.weight"]
         else:
             note(f"{name} should have tied embeddings, but stores another head. Using that head.")
             architecture.tie_embeddings = False
+
+    # The names must be exactly those that the architecture has.
     expected = set(hf_names(architecture))
-    if missing := expected - weights.keys():
+    missing = expected - weights.keys()
+    if missing:
         raise UserError(f"{name} is incomplete: it lacks {min(missing)}. Get the model again.")
-    if left_over := weights.keys() - expected:
+    left_over = weights.keys() - expected
+    if left_over:
         raise UserError(
             f"{name} has weights that model.py has no place for, such as {min(left_over)}. "
             "Without them it would be another model, so it cannot be read."
@@ -96,19 +113,27 @@ def adopt_weights(weights: Weights, architecture: Architecture, name: str) -> We
 
 
 def read_weights(name: str) -> Weights:
+    # Prefer safetensors. The older .bin files are downloaded only if there are none.
     for pattern in ("model*.safetensors", "pytorch_model*.bin"):
-        if files := sorted(model_folder(name, [pattern]).glob(pattern)):
+        files = sorted(model_folder(name, [pattern]).glob(pattern))
+        if files:
             break
     else:
         raise UserError(f"{name} has no weights: neither model.safetensors nor pytorch_model.bin.")
+
+    # A large model is split over several files.
     weights: Weights = {}
     for file in files:
         safetensors = import_optional("safetensors.torch", "reading this model") if file.suffix != ".bin" else None
         try:
-            tensors = safetensors.load_file(file) if safetensors else torch.load(file, "cpu", weights_only=True)
+            if safetensors:
+                tensors = safetensors.load_file(file)
+            else:
+                tensors = torch.load(file, "cpu", weights_only=True)
         except Exception:
             raise UserError(f"{file} is damaged, or holds more than tensors. Get the model again.") from None
-        if repeated := tensors.keys() & weights.keys():
+        repeated = tensors.keys() & weights.keys()
+        if repeated:
             raise UserError(
                 f"{name} has {min(repeated)} both in {file.name} and in another file. Keep one model there."
             )
@@ -117,28 +142,41 @@ def read_weights(name: str) -> Weights:
 
 
 def read_config(config: Json, name: str) -> Architecture:
-    """Refused unless model.py can compute the model called `name`."""
+    """Read the config.json of the model `name`. Refuse the model if model.py cannot compute it."""
     family = config.get("model_type")
     if family == "wrenlm":
         raise UserError(f"{name} carries its own code, which wrenlm never runs. Open the run that it was made from.")
     if family not in _CLASSES:
-        raise UserError(f"{name} is of the family {family}. Those that can be read are {', '.join(_CLASSES)}.")
+        raise UserError(f"{name} is of the family {family}. The supported families are {', '.join(_CLASSES)}.")
     if config.get("quantization_config") or config.get("quantization"):
         raise UserError(f"{name} is quantized. Use the model that it was made from, in 16 or 32 bits.")
+
+    # A null stands for the default, except that a null sliding_window means no window.
     stated = {key: value for key, value in config.items() if value is not None or key == "sliding_window"}
     try:
-        architecture, unsupported = _read_gpt2(stated) if family == "gpt2" else _read_llama(stated)
+        if family == "gpt2":
+            architecture, unsupported = _read_gpt2(stated)
+        else:
+            architecture, unsupported = _read_llama(stated)
     except KeyError as error:
         raise UserError(f"{name} is incomplete: its config.json lacks {error}. Get the model again.") from None
-    if features := [feature for feature, present in unsupported.items() if present]:
+    features = [feature for feature, present in unsupported.items() if present]
+    if features:
         raise UserError(f"{name} uses what model.py lacks: {', '.join(features)}. Choose another model.")
     return architecture
 
 
 def _read_llama(config: Json) -> tuple[Architecture, dict[str, object]]:
-    family, heads = config["model_type"], config["num_attention_heads"]
-    defaults = {"num_key_value_heads": heads, "tie_word_embeddings": False, "rms_norm_eps": 1e-6}
-    config = defaults | {"head_dim": 128 if family == "qwen3" else config["hidden_size"] // heads} | config
+    """Return the architecture, and for each feature that model.py lacks, whether this model uses it."""
+    family = config["model_type"]
+    heads = config["num_attention_heads"]
+    defaults = {
+        "num_key_value_heads": heads,
+        "tie_word_embeddings": False,
+        "rms_norm_eps": 1e-6,
+        "head_dim": 128 if family == "qwen3" else config["hidden_size"] // heads,
+    }
+    config = defaults | config
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     windows = _layer_windows(config)
@@ -161,7 +199,7 @@ def _read_llama(config: Json) -> tuple[Architecture, dict[str, object]]:
 
 
 def _layer_windows(config: Json) -> set[int]:
-    """The windows that its layers have, with 0 for none. The defaults are those of transformers."""
+    """Return the layers' sliding window sizes, with 0 for no window. The defaults are those of transformers."""
     window = config.get("sliding_window", 4096) or 0
     if config["model_type"] == "mistral":
         return {window}
@@ -174,6 +212,7 @@ def _layer_windows(config: Json) -> set[int]:
 
 
 def _read_gpt2(config: Json) -> tuple[Architecture, dict[str, object]]:
+    """Return the architecture, and for each feature that model.py lacks, whether this model uses it."""
     config = {"n_inner": 4 * config["n_embd"], "tie_word_embeddings": True, "layer_norm_epsilon": 1e-5} | config
     activation = config.get("activation_function", "gelu_new")
     architecture = Architecture(
@@ -191,7 +230,7 @@ def _read_gpt2(config: Json) -> tuple[Architecture, dict[str, object]]:
 
 
 def write_config(architecture: Architecture, family: str) -> Json:
-    """With the keys that both transformers 4 and 5 read."""
+    """Return the content of config.json, with the keys that both transformers 4 and 5 read."""
     keys = _GPT2_KEYS if architecture.is_gpt2 else _LLAMA_KEYS
     config: Json = {"architectures": [_CLASSES[family]], "model_type": family}
     config |= {theirs: getattr(architecture, ours) for ours, theirs in keys.items()}

@@ -1,4 +1,4 @@
-"""How this repo's weights are named and cut in Hugging Face's Llama and GPT-2 families, in both directions."""
+"""Converts weights between this repo's names and layout and those of Hugging Face's Llama and GPT-2 families."""
 
 import re
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from extras.huggingface.architecture import Architecture
 
 Weights = dict[str, Tensor]
 
+# Hugging Face's names for each layer of a block. Where there are several, our matrix is theirs concatenated by rows.
 _LLAMA_BLOCK = {
     "attention_norm": ["input_layernorm"],
     "attention.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
@@ -31,9 +32,10 @@ _GPT2_BLOCK = {
 
 
 def stacks(architecture: Architecture) -> Iterator[tuple[str, list[str]]]:
-    """Each of our tensors, with those of theirs that are stacked to make it."""
+    """Yield the name of each of our tensors, with the names of the Hugging Face tensors that are stacked to make it."""
     if not architecture.tie_embeddings:
         yield "head.weight", ["lm_head.weight"]
+
     if architecture.is_gpt2:
         yield "embedding.weight", ["transformer.wte.weight"]
         yield "before_blocks.positions.table", ["transformer.wpe.weight"]
@@ -43,6 +45,7 @@ def stacks(architecture: Architecture) -> Iterator[tuple[str, list[str]]]:
                 for ours, theirs in _GPT2_BLOCK.items():
                     yield f"blocks.{i}.{ours}.{part}", [f"transformer.h.{i}.{theirs}.{part}"]
         return
+
     yield "embedding.weight", ["model.embed_tokens.weight"]
     yield "norm.weight", ["model.norm.weight"]
     for i in range(architecture.n_layer):
@@ -54,8 +57,10 @@ def stacks(architecture: Architecture) -> Iterator[tuple[str, list[str]]]:
 
 
 def expected_shape(name: str, architecture: Architecture) -> tuple[int, ...]:
-    """Of one of our tensors."""
-    width, hidden, head_dim = architecture.n_embd, architecture.mlp_hidden, architecture.head_dim
+    """Return the shape that our tensor `name` has in an unedited model.py."""
+    width = architecture.n_embd
+    hidden = architecture.mlp_hidden
+    head_dim = architecture.head_dim
     shapes = {
         "embedding": (architecture.vocab_size, width),
         "head": (architecture.vocab_size, width),
@@ -69,7 +74,7 @@ def expected_shape(name: str, architecture: Architecture) -> tuple[int, ...]:
         "mlp.out": (width, hidden),
     }
     layer, _, part = re.sub(r"^blocks\.\d+\.", "", name).rpartition(".")
-    shape = shapes.get(layer, (width,))  # all the rest are norms
+    shape = shapes.get(layer, (width,))  # All other layers are norms.
     return shape[:1] if part == "bias" else shape
 
 
@@ -78,7 +83,7 @@ def hf_names(architecture: Architecture) -> list[str]:
 
 
 def flip_gpt2_matrices(weights: Weights) -> Weights:
-    """transformers keeps the matrices of GPT-2's blocks as (inputs, outputs), and everyone else the other way."""
+    """Transpose the matrices of GPT-2's blocks. transformers stores them as (inputs, outputs), unlike nn.Linear."""
     return {
         name: tensor.T if name.startswith("transformer.h.") and tensor.dim() == 2 else tensor
         for name, tensor in weights.items()
@@ -86,13 +91,16 @@ def flip_gpt2_matrices(weights: Weights) -> Weights:
 
 
 def to_hf(weights: Weights, architecture: Architecture) -> Weights:
-    """Views of our tensors, under their names. Every matrix is still (outputs, inputs)."""
+    """Return views of our tensors under Hugging Face's names. Every matrix is still (outputs, inputs)."""
     query_rows = architecture.n_head * architecture.head_dim
     key_rows = architecture.n_kv_head * architecture.head_dim
     result: Weights = {}
     for ours, names in stacks(architecture):
         tensor = weights[ours]
-        parts = tensor.split([query_rows, key_rows, key_rows]) if len(names) == 3 else tensor.chunk(len(names))
+        if len(names) == 3:  # With grouped-query attention, q has more rows than k and v.
+            parts = tensor.split([query_rows, key_rows, key_rows])
+        else:
+            parts = tensor.chunk(len(names))
         result.update(zip(names, parts, strict=True))
     return result
 
@@ -105,11 +113,14 @@ def from_hf(weights: Weights, architecture: Architecture) -> Weights:
 
 
 def reorder_rotary(weights: Weights, architecture: Architecture, to_neighbours: bool) -> Weights:
-    """Our RoPE and Hugging Face's turn channels i and i + D/2 together. llama.cpp's and llama2.c's turn neighbours."""
+    """Permute the rows of the query and key projections from one RoPE convention to the other.
+
+    We and Hugging Face rotate channels i and i + D/2 together. llama.cpp and llama2.c rotate neighbouring channels.
+    """
     half = architecture.head_dim // 2
-    head = (2, half) if to_neighbours else (half, 2)
+    head_shape = (2, half) if to_neighbours else (half, 2)
     result = dict(weights)
     for name, tensor in weights.items():
         if "q_proj" in name or "k_proj" in name:
-            result[name] = tensor.unflatten(0, (-1, *head)).transpose(1, 2).flatten(0, 2)
+            result[name] = tensor.unflatten(0, (-1, *head_shape)).transpose(1, 2).flatten(0, 2)
     return result

@@ -1,4 +1,4 @@
-"""The ckpt.pt of nanoGPT, opened as the variant classic, and that of llama2.c, opened as the plain model."""
+"""Loads a ckpt.pt from nanoGPT as the variant classic, or one from llama2.c as the plain model."""
 
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from parts.errors import UserError, note
 from parts.files import Checkpoint
 from parts.tokenizer import Tokenizer, load_tokenizer
 
+# Hugging Face's word for each part of a llama2.c weight's name.
 _LLAMA2C_NAMES = {
     "tok_embeddings": "model.embed_tokens",
     "norm": "model.norm",
@@ -34,30 +35,37 @@ _LLAMA2C_NAMES = {
 
 
 def import_checkpoint(file: Path, saved: Checkpoint) -> Checkpoint:
-    """`saved` is what torch.load has read from `file`."""
-    args, config = saved["model_args"], saved.get("config", {})
-    # The names of a compiled model have a prefix.
+    """Convert `saved`, which torch.load has read from `file`, to one of our checkpoints."""
+    args = saved["model_args"]
+    config = saved.get("config", {})
+
+    # Convert the weights. torch.compile may have added a prefix to their names.
     weights = {name.removeprefix("_orig_mod."): tensor.detach() for name, tensor in saved.get("model", {}).items()}
     is_nanogpt = "transformer.wte.weight" in weights
     try:
-        architecture, weights = _from_nanogpt(weights, args) if is_nanogpt else _from_llama2c(weights, args)
+        if is_nanogpt:
+            architecture, weights = _from_nanogpt(weights, args)
+        else:
+            architecture, weights = _from_llama2c(weights, args)
     except KeyError as error:
         raise UserError(f"{file} lacks {error}, so it was written by edited code, and cannot be read.") from None
     ours = adopt_weights(weights, architecture, str(file))
 
-    # The file holds no tokenizer. Each program finds that from its own folder, which is usually two levels up.
+    # The file holds no tokenizer. Both programs keep it under their repo's root, which is usually two levels up.
     roots = [*file.resolve().parents[:3], Path.cwd()]
     if is_nanogpt:
         tokenizer = _nanogpt_tokenizer(file, roots, config.get("dataset", ""), architecture.vocab_size)
     else:
         tokenizer = _llama2c_tokenizer(file, roots, architecture.vocab_size)
+
     step = saved.get("iter_num", 0)
-    note(f"loaded {file}, from step {step:,}, as the model of unedited {'nanoGPT' if is_nanogpt else 'llama2.c'}")
+    program = "nanoGPT" if is_nanogpt else "llama2.c"
+    note(f"loaded {file}, from step {step:,}, as the model of unedited {program}")
     return {"step": step, "settings": architecture.settings(), "model": ours, "tokenizer": tokenizer.state()}
 
 
 def _from_nanogpt(weights: Weights, args: Values) -> tuple[Architecture, Weights]:
-    """Its names are Hugging Face's."""
+    """nanoGPT's weights already have Hugging Face's names."""
     architecture = Architecture(
         is_gpt2=True,
         vocab_size=len(weights["transformer.wte.weight"]),
@@ -72,7 +80,9 @@ def _from_nanogpt(weights: Weights, args: Values) -> tuple[Architecture, Weights
         norm_eps=1e-5,
         exact_gelu=True,
     )
-    zero_biases = {}  # which change nothing, for a model made with bias=False
+
+    # A model trained with bias=False gets biases of zero, which do not change its logits.
+    zero_biases = {}
     for name, tensor in weights.items():
         if name.startswith(("transformer.h.", "transformer.ln_f.")) and name.endswith(".weight"):
             zero_biases[name.removesuffix("weight") + "bias"] = torch.zeros(len(tensor))
@@ -95,7 +105,8 @@ def _from_llama2c(weights: Weights, args: Values) -> tuple[Architecture, Weights
     )
     renamed = {}
     for name, tensor in weights.items():
-        renamed[".".join(_LLAMA2C_NAMES.get(word, word) for word in name.split("."))] = tensor
+        hf_name = ".".join(_LLAMA2C_NAMES.get(word, word) for word in name.split("."))
+        renamed[hf_name] = tensor
     return architecture, reorder_rotary(renamed, architecture, to_neighbours=False)
 
 
@@ -103,7 +114,9 @@ def _nanogpt_tokenizer(file: Path, roots: list[Path], dataset: str, vocab_size: 
     if vocab_size in GPT2_SIZES:
         note("using GPT-2's tokenizer, as nanoGPT does for a vocabulary of this size")
         return import_tokenizer("gpt2")
-    for path in [file.with_name("meta.pkl"), *(root / "data" / dataset / "meta.pkl" for root in roots)]:
+    paths = [file.with_name("meta.pkl")]
+    paths += [root / "data" / dataset / "meta.pkl" for root in roots]
+    for path in paths:
         tokenizer = read_meta_pickle(path) if path.is_file() else None
         if tokenizer and tokenizer.vocab_size == vocab_size:
             note(f"using the tokenizer in {path}")

@@ -1,4 +1,4 @@
-"""For token ids that came without a tokenizer: each id is written as its number."""
+"""A stand-in for token ids that came without a tokenizer. It writes each id as its number."""
 
 import json
 
