@@ -1,4 +1,4 @@
-"""--fsdp: weights, gradients and optimizer state sharded by rows over the ranks, and checkpoints to match.
+"""--fsdp shards the weights, gradients and optimizer state by rows over the ranks, and saves sharded checkpoints.
 
 A sharded checkpoint is the usual .pt file without its large tensors. Those are in the folder shards/STEP-ID/ beside it,
 and the file has that folder's name and checksums. torch's modules for this take seconds to import, so they are
@@ -27,7 +27,7 @@ from parts.distributed import World, local_copy, unsharded
 from parts.errors import DamagedCheckpoint, UserError
 from parts.files import Checkpoint
 
-# What the .metadata of a folder of shards is made of. It is a pickle, and anything else in it could run code.
+# A shard folder's .metadata file is a pickle. Only these classes may be loaded from it, since others could run code.
 _METADATA_CLASSES = {
     "torch.distributed.checkpoint.metadata": (
         *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
@@ -42,16 +42,19 @@ _METADATA_CLASSES = {
 
 
 def shard_model(whole: Transformer, settings: Values, world: World) -> Transformer:
-    """A sharded model with the weights of rank 0's `whole` one. On the other ranks, `whole` has no memory."""
+    """Return a sharded model with the weights of rank 0's `whole` model. On the other ranks, `whole` has no memory."""
     from torch.distributed.fsdp import fully_shard
 
     _refuse_unshardable(settings, world)
+
+    # Shard over all ranks, or shard within each group of ranks and replicate across the groups.
     group = settings["fsdp_group"]
     if group in (0, world.size):
         mesh = init_device_mesh(world.device.type, (world.size,))
     else:
         mesh = init_device_mesh(world.device.type, (world.size // group, group), mesh_dim_names=("replicate", "shard"))
 
+    # Build the model without memory, shard it, and then allocate only this rank's shards.
     with torch.device("meta"):
         model = build_model(settings)
     model.sample_candidates = whole.sample_candidates
@@ -70,12 +73,12 @@ def shard_model(whole: Transformer, settings: Values, world: World) -> Transform
 
 
 def _pass_on_reports(block: nn.Module) -> None:
-    """FSDP's hook would give the block a copy of its Context, and what the block reports would be lost.
+    """Make a block's calls of ctx.report reach the model. FSDP's hook would copy the Context, and they would be lost.
 
-    So the block gets a Context of its own, hidden from that hook inside a function, and its reports are repeated
-    afterwards. Starting with no reports also lets torch.compile reuse one graph for all blocks.
+    The block gets its own Context, which is wrapped in a function while FSDP's hook runs. Afterwards, its reports are
+    copied to the model's Context. Starting with no reports also lets torch.compile reuse one graph for all blocks.
     """
-    contexts: list[Context] = []  # the model's, and the block's
+    contexts: list[Context] = []  # During a forward pass, this is [the model's Context, the block's Context].
 
     def hide(_: nn.Module, inputs: tuple[Tensor, Context]) -> tuple[Tensor, Callable[[], Context]]:
         x, ctx = inputs
@@ -86,9 +89,10 @@ def _pass_on_reports(block: nn.Module) -> None:
         return inputs[0], inputs[1]()
 
     def repeat_reports(*_: object) -> None:
-        for name, (weight, values) in contexts.pop().terms.items():
+        model_ctx, block_ctx = contexts
+        for name, (weight, values) in block_ctx.terms.items():
             for value in values:
-                contexts[0].report(name, value, weight)
+                model_ctx.report(name, value, weight)
         contexts.clear()
 
     block.register_forward_pre_hook(torch.compiler.disable(hide), prepend=True)
@@ -106,20 +110,23 @@ def _refuse_unshardable(settings: Values, world: World) -> None:
 
 
 def save_shards(checkpoint: Checkpoint, folder: Path, world: World) -> Checkpoint:
-    """Each rank writes its shards. Returns what is left for the .pt file."""
+    """Write each rank's shards, and return the rest of the checkpoint for the .pt file."""
     import torch.distributed.checkpoint as dcp
 
     class Writer(dcp.FileSystemWriter):
         def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future:
             try:
                 return super().write_data(plan, planner)
-            except RuntimeError as error:  # torch.save wraps the system's error, which would not reach the other ranks
+            except RuntimeError as error:  # Unwrap torch.save's OSError, or it would not reach the other ranks.
                 raise error.__context__ or error from None
 
+    # Rank 0 creates the folder, and every rank must be able to see it.
     name = world.on_main(lambda: f"shards/{checkpoint['step']:08d}-{uuid.uuid4().hex[:8]}")
     world.on_main(lambda: (folder / name).mkdir(parents=True))
     if world.any(not (folder / name).is_dir()):
         raise UserError(f"with fsdp every machine writes to {folder}, so it must be on a file system that they share.")
+
+    # Write the weights and the optimizer state. A tied head is stored only once, as the embedding.
     is_tied = checkpoint["settings"]["tie_embeddings"] and "head.weight" in checkpoint["model"]
     tied = {"head.weight": "embedding.weight"} if is_tied else {}
     tensors = {f"model/{key}": tensor for key, tensor in checkpoint["model"].items() if key not in tied}
@@ -133,11 +140,16 @@ def save_shards(checkpoint: Checkpoint, folder: Path, world: World) -> Checkpoin
             f"cannot write {folder / name}: {error}. What was saved before is intact. "
             "Free some space or put the permissions right, and run the command again."
         ) from None
-    mine = [*(folder / name).glob(f"__{world.rank}_*"), *([folder / name / ".metadata"] if world.rank == 0 else [])]
-    parts = world.gather({file.name: checksum(file) for file in mine})
-    checksums = {file: value for part in parts for file, value in part.items()}
+
+    # Each rank computes the checksums of the files that it wrote.
+    own_files = list((folder / name).glob(f"__{world.rank}_*"))
+    if world.rank == 0:
+        own_files.append(folder / name / ".metadata")
+    checksums_by_rank = world.gather({file.name: checksum(file) for file in own_files})
+    checksums = {file: value for of_rank in checksums_by_rank for file, value in of_rank.items()}
+
+    # Any other tensors that a fork has added to the checkpoint are stored whole.
     without_tensors = {"model": {}, "optimizer": checkpoint["optimizer"] | {"state": {}}}
-    # Other state that a fork has added to the checkpoint is stored whole.
     return tree_map_only(Tensor, unsharded, checkpoint | without_tensors) | {
         "shards": name,
         "checksums": checksums,
@@ -154,7 +166,7 @@ def checksum(path: Path) -> int:
 
 
 def read_shards(saved: Checkpoint) -> Checkpoint:
-    """With the weights from the folder of shards, and for each tensor of the optimizer a function that reads it."""
+    """Add the weights from the shard folder to `saved`. Each optimizer tensor is added as a function that reads it."""
     folder = saved["file"].parent / saved["shards"]
     try:
         for name, expected in saved["checksums"].items():
@@ -169,14 +181,16 @@ def read_shards(saved: Checkpoint) -> Checkpoint:
                 saved["optimizer"]["state"].setdefault(int(index), {})[key] = read
     except FileNotFoundError as error:
         raise DamagedCheckpoint(f"{saved['file']} needs {error.filename}, which is missing") from None
-    saved["model"] |= {name: saved["model"][twin] for name, twin in saved["tied"].items()}
+    saved["model"] |= {name: saved["model"][original] for name, original in saved["tied"].items()}
     return saved
 
 
 def _tensors_in(folder: Path) -> dict[str, Callable[[], Tensor]]:
-    """As torch.distributed.checkpoint stores them: each process's rows of a tensor, somewhere in one of the files."""
+    """Return a function for each stored tensor that reads it whole."""
     with open(folder / ".metadata", "rb") as file:
         metadata = _MetadataOnly(file).load()
+
+    # torch.distributed.checkpoint stores each rank's rows of a tensor at some offset in one of the files.
     places = defaultdict(list)
     for index, place in metadata.storage_data.items():
         places[index.fqn].append((tuple(index.offset), Path(place.relative_path).name, place.offset, place.length))

@@ -25,12 +25,16 @@ class _TensorBoard:
 
 
 class _WeightsAndBiases:
-    """It gets the metrics and the settings, with each path cut to its last name, and nothing about the machine."""
+    """Sends the metrics and the settings. It sends only the last part of each path, and nothing about the machine."""
 
     def __init__(self, settings: Values, run: Run) -> None:
-        wandb, id_file = import_optional("wandb", "--wandb_log"), run.path / "wandb_id"
+        wandb = import_optional("wandb", "--wandb_log")
+
+        # The id is stored in the run's folder, so that a resumed run continues the same W&B run.
+        id_file = run.path / "wandb_id"
         if not (id_file.is_file() and id_file.read_text()):
             id_file.write_text(uuid.uuid4().hex[:12])
+
         private = wandb.Settings(x_disable_meta=True, disable_git=True, disable_code=True, console="off", host="wrenlm")
         self.run = wandb.init(
             project=settings["wandb_project"],
@@ -41,21 +45,25 @@ class _WeightsAndBiases:
             settings=private,
         )
         self.run.config.update(_without_folders(stored_settings(run.cfg)), allow_val_change=True)
-        self.run.define_metric("*", step_metric="step")  # its own counter cannot go back, as a resume may
+        self.run.define_metric("*", step_metric="step")  # A resume may repeat steps, but W&B's counter cannot go back.
 
     def write(self, record: dict[str, float]) -> None:
-        self.run.log({re.sub(r"/.*[/\\]", "/", key): value for key, value in record.items()})  # as val_loss/PATH
+        # A key such as val_loss/PATH keeps only the last part of its path.
+        self.run.log({re.sub(r"/.*[/\\]", "/", key): value for key, value in record.items()})
 
     def close(self, failed: bool) -> None:
         self.run.finish(exit_code=int(failed))
 
 
 def _without_folders(value: object) -> object:
+    """Cut every path in `value` down to its last part."""
     if isinstance(value, dict):
         return {_without_folders(key): _without_folders(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_without_folders(item) for item in value]
-    return re.split(r"[/\\]", value.rstrip("/\\"))[-1] if isinstance(value, str) else value
+    if isinstance(value, str):
+        return re.split(r"[/\\]", value.rstrip("/\\"))[-1]
+    return value
 
 
 class Trackers:

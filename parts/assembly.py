@@ -1,4 +1,4 @@
-"""Putting a model together from model.py and the variants that are switched on."""
+"""Builds a model from model.py and the variants that are switched on."""
 
 from collections.abc import Iterator
 from dataclasses import fields, make_dataclass
@@ -13,7 +13,7 @@ from configurator import Values
 from model import ModelConfig, Transformer
 from parts.errors import UserError, suggest
 
-Names = str | list[str] | tuple[str, ...]  # of variants: a list, or one text with commas
+Names = str | list[str] | tuple[str, ...]  # variant names, as a list or as one comma-separated string
 
 
 def all_variants() -> list[str]:
@@ -26,8 +26,9 @@ def variant_names(names: Names) -> list[str]:
 
 
 def import_variants(names: Names) -> list[ModuleType]:
-    """In the order in which they are applied."""
-    modules, known = {}, all_variants()
+    """Import the variants, refuse any that conflict, and return them in the order in which they are applied."""
+    known = all_variants()
+    modules = {}
     for name in variant_names(names):
         if name not in known:
             raise UserError(f"there is no variant {name}.{suggest(name, known)} variants/ has: {', '.join(known)}")
@@ -40,19 +41,21 @@ def import_variants(names: Names) -> list[ModuleType]:
 
 
 def variants_marked(names: Names, mark: str) -> list[str]:
-    """Those whose file sets `mark`, such as TRAINING_ONLY."""
+    """Return the variants whose file sets `mark`, such as TRAINING_ONLY."""
     return [name for name in variant_names(names) if getattr(import_variants(name)[0], mark, False)]
 
 
 def settings_of_variants() -> Iterator[tuple[str, type]]:
-    """Each file is imported only when its turn comes."""
+    """Yield each variant's name and Settings class. A variant is imported only when the loop reaches it."""
     return ((name, getattr(import_variants(name)[0], "Settings", ModelConfig)) for name in all_variants())
 
 
 def with_variant_settings(schema: type, names: Names) -> type:
-    """`schema` and the variants' settings as one dataclass."""
-    extras = [module.Settings for module in import_variants(names) if hasattr(module, "Settings")]
-    return make_dataclass(schema.__name__, [], bases=(*extras, schema)) if extras else schema
+    """Combine `schema` and the variants' Settings classes into one dataclass."""
+    variant_schemas = [module.Settings for module in import_variants(names) if hasattr(module, "Settings")]
+    if not variant_schemas:
+        return schema
+    return make_dataclass(schema.__name__, [], bases=(*variant_schemas, schema))
 
 
 def model_settings(names: Names) -> list[str]:
@@ -60,20 +63,21 @@ def model_settings(names: Names) -> list[str]:
 
 
 def build_model(settings: Values, weights: dict[str, Tensor] | None = None, added: Names = ()) -> Transformer:
-    """With stored `weights`, if any. The variants that are `added` to a trained model are applied on top of those."""
+    """Build the model and load `weights`, if given. Variants `added` to a trained model are applied after loading."""
     names = settings.get("variants", "")
-    schema, late = with_variant_settings(ModelConfig, names), import_variants(added)
+    schema = with_variant_settings(ModelConfig, names)
+    added_variants = import_variants(added)
     try:
         config = schema(**{key: settings[key] for key in model_settings(names) if key in settings})
         model = Transformer(config)
         for module in import_variants(names):
-            if module not in late:
+            if module not in added_variants:
                 module.apply(model, config)
         if not model.embedding.weight.is_meta:
             model.init_weights()
         if weights is not None:
             load_weights(model, weights)
-        for module in late:
+        for module in added_variants:
             module.apply(model, config)
     except ValueError as error:
         raise UserError(str(error)) from None

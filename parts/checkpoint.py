@@ -1,6 +1,6 @@
-"""From a name to a model: a run, a .pt file of any release, another program's checkpoint, or a Hugging Face model.
+"""Loads a model by name: a run, a .pt file of any release, another program's checkpoint, or a Hugging Face model.
 
-A file is read onto the CPU, checked for damage, and runs no code.
+A file is checked for damage and read onto the CPU. Reading it never runs code from it.
 """
 
 import errno
@@ -22,7 +22,8 @@ from parts.tokenizer import FILE_NAMES, Tokenizer, load_tokenizer, tokenizer_to_
 
 FORMAT = 3
 
-# For `upgrade`: what earlier releases chose when it was not given, for any run, and for a budget or a fine-tune.
+# `upgrade` uses these. Earlier releases chose the first group of settings automatically for any run, and the second
+# group for a run with a budget or a fine-tune.
 _CHOSEN_FOR_ANY_RUN = (
     *("block_size", "batch_size", "max_iters", "warmup_iters", "eval_interval", "eval_iters"),
     *("shortlist", "copying"),
@@ -39,13 +40,16 @@ def load_model(
     name: str, device: torch.device | str = "cpu", allow_changed_model: bool = False
 ) -> tuple[Transformer, Tokenizer]:
     saved = open_checkpoint(name)
-    return model_of(saved, allow_changed_model).to(device), load_tokenizer(**saved["tokenizer"])
+    model = model_of(saved, allow_changed_model).to(device)
+    return model, load_tokenizer(**saved["tokenizer"])
 
 
 def open_checkpoint(name: str) -> Checkpoint:
-    """A .pt file; a run folder's best.pt, else its latest.pt; nanoGPT's or llama2.c's; or a Hugging Face model."""
+    """Open a .pt file, a run folder, a checkpoint of nanoGPT or llama2.c, or a Hugging Face model."""
     path = Path(name).expanduser()
-    files = _files_at(path)
+    files = _checkpoint_files(path)
+
+    # A name without any checkpoint file can only be a Hugging Face model.
     if not files:
         if not hub_repo(name) and not any(path.glob("*config.json")):
             raise UserError(
@@ -54,6 +58,8 @@ def open_checkpoint(name: str) -> Checkpoint:
         from extras.huggingface.models import import_model
 
         return import_model(name)
+
+    # Use the first file that can be read. In a run folder, best.pt comes before latest.pt.
     for file in files:
         try:
             saved = read_checkpoint(file)
@@ -68,20 +74,21 @@ def open_checkpoint(name: str) -> Checkpoint:
             note(f"{error}; trying the run's next checkpoint")
         else:
             break
+
     unfinished = "; that run is unfinished" if is_unfinished(saved) else ""
     note(f"loaded {saved['file']}, from step {saved['step']:,} of {saved['settings']['max_iters']:,}{unfinished}")
     return saved
 
 
 def existing_tokenizer(name: str) -> Tokenizer:
-    """The tokenizer of a dataset or of any model, or one in a file of its own."""
+    """Load the tokenizer that `name` refers to: a tokenizer file, a dataset's tokenizer or a model's."""
     path = Path(name).expanduser()
     is_hugging_face_file = path.is_file() and path.name in ("tokenizer.json", "tokenizer_config.json")
     if path.is_file() and path.suffix != ".pt" and not is_hugging_face_file:
         return _read_tokenizer_file(path)
     if find_dataset(name):
         return open_dataset(name)[0]
-    if _files_at(path) and not is_hugging_face_file:
+    if _checkpoint_files(path) and not is_hugging_face_file:
         return load_tokenizer(**open_checkpoint(name)["tokenizer"])
     if not path.exists() and not hub_repo(name):
         raise UserError(f"there is no tokenizer at {name}. Check the path, or name a Hub model as hf:OWNER/NAME.")
@@ -92,7 +99,7 @@ def existing_tokenizer(name: str) -> Tokenizer:
 
 
 def _read_tokenizer_file(path: Path) -> Tokenizer:
-    """One of a dataset's tokenizer files, a sentencepiece model, or a JSON table of characters."""
+    """Read one of a dataset's tokenizer files, a sentencepiece model, or a JSON table of characters."""
     kinds = {file_name: kind for kind, file_name in FILE_NAMES.items()}
     if path.suffix != ".json" or path.name in kinds:
         return load_tokenizer(kinds.get(path.name, "sentencepiece"), path.read_bytes())
@@ -108,9 +115,12 @@ def _read_tokenizer_file(path: Path) -> Tokenizer:
     return load_tokenizer("char", json.dumps(in_order).encode())
 
 
-def _files_at(path: Path) -> list[Path]:
-    names = ["best.pt", "latest.pt"] + ([] if (path / "config.json").is_file() else ["ckpt.pt"])
-    return [file for file in (path, *(path / name for name in names)) if file.is_file()]
+def _checkpoint_files(path: Path) -> list[Path]:
+    """Return the checkpoint files at `path`, in order of preference."""
+    candidates = [path, path / "best.pt", path / "latest.pt"]
+    if not (path / "config.json").is_file():
+        candidates.append(path / "ckpt.pt")  # nanoGPT and llama2.c use this name.
+    return [file for file in candidates if file.is_file()]
 
 
 def is_unfinished(saved: Checkpoint) -> bool:
@@ -124,7 +134,7 @@ def is_unfinished(saved: Checkpoint) -> bool:
 
 
 def training_data_of(saved: Checkpoint) -> dict[str, list[str]]:
-    """The "names" and the "fingerprints" of the datasets that trained this model, and any model that it came from."""
+    """Return the "names" and "fingerprints" of the datasets that trained this model and its base models."""
     earlier = (saved.get("source") or {}).get("trained_on", {})
     dataset = saved["settings"].get("dataset", [])
     names = [dataset] if isinstance(dataset, str) else list(dataset)
@@ -135,11 +145,12 @@ def training_data_of(saved: Checkpoint) -> dict[str, list[str]]:
 
 
 def model_of(saved: Checkpoint, allow_changed_model: bool = False, **changes: object) -> Transformer:
-    """The stored model, on the CPU and ready to evaluate, without the variants that only training uses."""
+    """Build the stored model on the CPU, in eval mode, without the variants that only training uses."""
     refuse_unknown_settings(saved)
     names = variant_names(saved["settings"]["variants"])
     needed = sorted(set(names) - set(variants_marked(names, "TRAINING_ONLY")))
-    model, weights = build_model(saved["settings"] | changes | {"variants": needed}), saved["model"]
+    model = build_model(saved["settings"] | changes | {"variants": needed})
+    weights = saved["model"]
     if needed != names:
         weights = {name: weights[name] for name in weights.keys() & model.state_dict().keys()}
     load_weights(model, weights)
@@ -148,7 +159,9 @@ def model_of(saved: Checkpoint, allow_changed_model: bool = False, **changes: ob
 
 
 def refuse_unknown_settings(saved: Checkpoint) -> None:
-    if unknown := set(saved.get("model_settings", ())) - set(model_settings(saved["settings"]["variants"])):
+    known = model_settings(saved["settings"]["variants"])
+    unknown = set(saved.get("model_settings", ())) - set(known)
+    if unknown:
         raise UserError(
             f"{saved['file']} has model settings that this code does not know: {', '.join(sorted(unknown))}. "
             "Open it with the code that trained it, which the run's folder records."
@@ -156,7 +169,7 @@ def refuse_unknown_settings(saved: Checkpoint) -> None:
 
 
 def check_probe(model: Transformer, saved: Checkpoint, allow_changed_model: bool) -> bool:
-    """Whether `model`, holding the stored weights, answers as the code that saved them did."""
+    """Return whether `model`, with the stored weights, gives the logits that it gave when it was saved."""
     is_same = "probe" not in saved or model.answers_probe(saved["probe"])
     if not (is_same or allow_changed_model):
         raise UserError(
@@ -168,7 +181,7 @@ def check_probe(model: Transformer, saved: Checkpoint, allow_changed_model: bool
 
 
 def read_checkpoint(path: Path, peek: bool = False, mapped: bool = False) -> Checkpoint:
-    """With `peek`, the large tensors are left out. `mapped` ones are checked, and read only when used."""
+    """Read a checkpoint. `peek` leaves out the large tensors. `mapped` checks them, but reads them only when used."""
     while True:
         modified = path.stat().st_mtime_ns
         try:
@@ -176,7 +189,7 @@ def read_checkpoint(path: Path, peek: bool = False, mapped: bool = False) -> Che
             if not isinstance(saved, dict) or not saved.keys() >= {"format", "step", "model", "settings", "tokenizer"}:
                 raise DamagedCheckpoint(f"{path} is damaged, or is not a wrenlm checkpoint")
             saved = upgrade(saved | {"file": path})
-            if "probe" in saved:  # Windows cannot replace a file while any of it is mapped
+            if "probe" in saved:  # Windows cannot replace a file while any part of it is memory-mapped.
                 saved["probe"] = saved["probe"].clone()
             if peek:
                 return saved | {"model": None, "optimizer": None}
@@ -186,26 +199,30 @@ def read_checkpoint(path: Path, peek: bool = False, mapped: bool = False) -> Che
                 return read_shards(saved)
             return saved
         except DamagedCheckpoint:
-            if path.stat().st_mtime_ns == modified:  # or a run has saved again meanwhile, and removed those shards
+            # If the file has changed, a run saved again during the read and removed the old shards. Then try again.
+            if path.stat().st_mtime_ns == modified:
                 raise
 
 
 def _load(path: Path, checked: bool, mapped: bool) -> object:
-    """None if the file is damaged."""
-    with open(path, "rb") as file:  # a file that may not be read is not thereby damaged
+    """Call torch.load, and return None if the file is damaged."""
+    with open(path, "rb") as file:  # This is outside the try, because a lack of permission is not damage.
         try:
-            if checked and zipfile.ZipFile(file).testzip():  # torch.load ignores the checksums
+            if checked and zipfile.ZipFile(file).testzip():  # torch.load does not verify the checksums.
                 return None
             return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
         except Exception as error:
-            is_the_disks_fault = isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE)
-            if is_the_disks_fault or isinstance(error, MemoryError) or "allocate memory" in str(error):
+            # A failing disk or a lack of memory does not mean that the file is damaged.
+            is_disk_error = isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE)
+            if is_disk_error or isinstance(error, MemoryError) or "allocate memory" in str(error):
                 raise
-            return _load(path, checked, False) if mapped else None  # some file systems cannot map files
+            if mapped:  # Some file systems do not support mmap.
+                return _load(path, checked, mapped=False)
+            return None
 
 
 def upgrade(saved: Checkpoint) -> Checkpoint:
-    """A checkpoint of any release, as this one would have written it. No other code knows of older formats."""
+    """Convert a checkpoint of any release to the current format. No other code handles older formats."""
     if saved["format"] > FORMAT:
         raise UserError(f"{saved['file']} has format {saved['format']}, newer than this code's. Update wrenlm.")
     if saved["format"] < 3:
@@ -222,23 +239,35 @@ def upgrade(saved: Checkpoint) -> Checkpoint:
 
 
 def _upgrade_to_format_3(saved: Checkpoint) -> None:
-    settings, data = saved["settings"], saved.get("data", {})
+    settings = saved["settings"]
+    data = saved.get("data", {})
+
+    # Fill in the settings that older formats lack.
     saved.setdefault("model_settings", list(takewhile(lambda key: key != "variants", settings)))
     source = saved.setdefault("source", None) or {}
-    has_base_context = source and "classic" not in variant_names(settings["variants"])  # whose positions were cut
+    # A fine-tune keeps its base model's context, except with `classic`, whose position embeddings were cropped.
+    has_base_context = source and "classic" not in variant_names(settings["variants"])
     settings["max_context"] = source["block_size"] if has_base_context else settings["block_size"]
     if "lora" in variant_names(settings["variants"]):
         settings["chat_tokens"] = []
     if "speedrun" in variant_names(settings["variants"]):
         settings["copying"] = False
+
+    # Add the tokenizer's Usage.
     tokenizer = load_tokenizer(**saved["tokenizer"])
-    saved["tokenizer"] = tokenizer_to_store(tokenizer, tokenizer, data.setdefault("conversations", False)).state()
-    if progress := saved.get("progress"):
+    holds_conversations = data.setdefault("conversations", False)
+    saved["tokenizer"] = tokenizer_to_store(tokenizer, tokenizer, holds_conversations).state()
+
+    # Convert the optimizer state and the token counts.
+    progress = saved.get("progress")
+    if progress:
         saved["optimizer"] = {"state": saved["optimizer"], "param_groups": []}
         progress["scored_tokens"] = progress["tokens"]
         if data["conversations"]:
             rows = saved["step"] * settings["batch_size"] * settings["gradient_accumulation_steps"]
             progress["tokens"] = rows * settings["block_size"]
-    if len(data.get("places", ())) > 1 and data.get("whole_files", True):  # streams were dealt out in another way
+
+    # Older formats divided a stream between the ranks differently, so every rank starts a new pass over it.
+    if len(data.get("places", ())) > 1 and data.get("whole_files", True):
         new_pass = [[max(place[0] for place in column) + 1, 0, 0, 0] for column in zip(*data["places"], strict=True)]
         data["places"] = [new_pass] * len(data["places"])

@@ -1,4 +1,4 @@
-"""Messages for people: notes on standard error, and mistakes reported without a traceback."""
+"""Messages for the user. Notes go to standard error, and the user's mistakes are reported without a traceback."""
 
 import gc
 import importlib
@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 
 class UserError(Exception):
-    """Something the user can put right. The message gives the cause and the way out."""
+    """An error that the user can fix. The message says what happened and what to do."""
 
 
 class DamagedCheckpoint(UserError):
@@ -26,20 +26,20 @@ class DamagedCheckpoint(UserError):
 
 
 def note(message: str) -> None:
-    """Tell the user something, once however many processes there are."""
+    """Print a message to standard error, on rank 0 only."""
     if os.environ.get("RANK", "0") == "0":
-        with suppress(OSError):  # the terminal may be gone, with a save still to come
-            tqdm.write(printable(message), sys.stderr, nolock=True)  # above any progress bar
+        with suppress(OSError):  # A closed terminal must not stop a run that still has to save.
+            tqdm.write(printable(message), sys.stderr, nolock=True)  # This prints above any progress bar.
 
 
 def command(script: str, *arguments: str) -> str:
-    """What to type, in a checkout or with the installed package."""
+    """Return the command line that runs a script, either in a checkout or with the installed package."""
     program = ["wrenlm", script] if __name__.startswith("wrenlm.") else ["python", f"{script}.py"]
     return quoted(*program, *arguments)
 
 
 def quoted(*words: str) -> str:
-    """The words as a command line for this system's shell: a POSIX one, or Windows' cmd.exe."""
+    """Join the words into a command line, quoted for a POSIX shell or for Windows' cmd.exe."""
     if sys.platform != "win32":
         return shlex.join(words)
     return " ".join(map(_quoted_for_cmd, words))
@@ -54,24 +54,25 @@ def _quoted_for_cmd(word: str) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch raises a plain RuntimeError for this on the CPU and on Apple's GPUs."""
+    """Check the message as well as the type, since torch raises a plain RuntimeError on the CPU and on Apple's GPUs."""
     is_named = type(error).__name__ in ("MemoryError", "OutOfMemoryError")
     return is_named or any(words in str(error) for words in ("out of memory", "can't allocate memory"))
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that a terminal shows them and does not obey them."""
+    """Escape control characters, so that a terminal shows them and does not obey them."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def _explain(error: Exception) -> str | None:
-    """The message for an error that is no bug of the program's."""
+    """Return a message for an error that the user can fix, or None if the error is a bug."""
     if isinstance(error, UserError | OSError):
         return str(error)
     if isinstance(error, ModuleNotFoundError) and "extras" in str(error.name).split("."):
-        # Where the whole folder is gone, only the import statement says which extra was wanted.
+        # If the whole folder is gone, only the import statement says which extra was wanted.
         statement = traceback.extract_tb(error.__traceback__)[-1].line or ""
-        if wanted := re.search(r"extras(?:\.\w+)+", statement):
+        wanted = re.search(r"extras(?:\.\w+)+", statement)
+        if wanted:
             return f"this needs {wanted[0].replace('.', '/')}, which is missing. Restore it, or leave that feature out."
     if isinstance(error, RuntimeError) and "Timed out waiting" in str(error):
         return (
@@ -88,29 +89,32 @@ def _explain(error: Exception) -> str | None:
 
 
 def run_script(main: Callable[[], None], should_print: Callable[[bool], bool] = lambda known: True) -> NoReturn:
-    """Run a script's `main` and exit. `should_print` lets one process speak for many."""
+    """Run a script's `main` and exit. `should_print` decides which rank prints an error."""
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+
     status = 0
     try:
         main()
         sys.stdout.flush()
     except KeyboardInterrupt:
         status = 130
-    except BrokenPipeError:  # as in `sample.py | head`
+    except BrokenPipeError:  # The reader has closed the pipe, as in `sample.py | head`.
         os._exit(141)
     except Exception as error:
-        message, status = _explain(error), 1
+        message = _explain(error)
+        status = 1
         if should_print(message is not None):
             if message is None:
                 raise
             print(f"error: {printable(message)}", file=sys.stderr, flush=True)
-    # The threads of a Parquet stream left early, or of a process group, can hang or abort the interpreter's shutdown.
+
+    # Skip Python's shutdown if the threads of an unfinished Parquet stream or a process group could hang or abort it.
     if "datasets" in sys.modules or "WORLD_SIZE" in os.environ:
         with suppress(OSError):
             sys.stdout.flush()
         os._exit(status)
-    gc.freeze()  # spares the shutdown a sweep of all that torch imported
+    gc.freeze()  # The exit is faster if the garbage collector skips everything that torch imported.
     sys.exit(status)
 
 
@@ -123,7 +127,7 @@ def import_optional(module: str, purpose: str, package: str = "") -> ModuleType:
 
 
 def has_extra(name: str) -> bool:
-    """Whether extras/NAME.py is still there, for a speed-up that is used by default."""
+    """Return whether extras/NAME.py exists. A speed-up that is on by default is skipped if its file was deleted."""
     return (Path(__file__).parents[1] / "extras" / f"{name}.py").is_file()
 
 

@@ -1,4 +1,4 @@
-"""Files on disk: writing so that a kill or a full disk loses nothing, and locking a folder."""
+"""Atomic file writes, so that a killed process or a full disk loses nothing, and a lock for a folder."""
 
 import os
 import shutil
@@ -13,22 +13,22 @@ import filelock
 
 from parts.errors import UserError, note
 
-Checkpoint = dict[str, Any]  # train.py shows its keys; reading adds "file"
+Checkpoint = dict[str, Any]  # train.py shows its keys. read_checkpoint adds the key "file".
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is whole and on the disk."""
+    """Open a temporary file, which replaces `path` only when it is complete and flushed to disk."""
     partial = path.with_name(path.name + ".tmp")
     try:
-        partial.unlink(missing_ok=True)  # one that a kill left may be a link to a file in use
+        partial.unlink(missing_ok=True)  # A leftover from a killed process may be a hard link to a file in use.
         with open(partial, "wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         _replace(partial, path)
     except (OSError, RuntimeError) as error:
-        cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps the system's error
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps the OSError.
         if not isinstance(cause, OSError):
             raise
         raise UserError(
@@ -41,16 +41,17 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _replace(source: Path, path: Path) -> None:
+    """Call os.replace, and retry for 20 seconds if permission is denied."""
     for _ in range(100):
         try:
             return os.replace(source, path)
-        except PermissionError:  # on Windows, while another program reads it: sample.py, or a virus scanner
+        except PermissionError:  # Windows refuses while another program, such as a virus scanner, reads the file.
             time.sleep(0.2)
     os.replace(source, path)
 
 
 def link(source: Path, path: Path) -> None:
-    """Give the file `source` the further name `path`, in one step. Where links are impossible, copy it."""
+    """Atomically make `path` a hard link to `source`. If the file system has no hard links, copy the file."""
     partial = path.with_name(path.name + ".tmp")
     partial.unlink(missing_ok=True)
     try:
@@ -59,7 +60,7 @@ def link(source: Path, path: Path) -> None:
     except OSError:
         with replacing(path) as file, open(source, "rb") as original:
             shutil.copyfileobj(original, file)
-    partial.unlink(missing_ok=True)  # it stays if both names were one file already
+    partial.unlink(missing_ok=True)  # os.replace leaves it behind if both names were already the same file.
 
 
 @contextmanager

@@ -14,11 +14,12 @@ from sentencepiece import SentencePieceProcessor
 
 from parts.errors import UserError
 
-MAX_VOCAB = 65536  # of a tokenizer trained here, so that its shards hold uint16
+MAX_VOCAB = 65536  # the limit for a tokenizer trained here, so that its ids fit in uint16
 SPACE_MARK = "\u2581"  # how sentencepiece writes a space
-_ESCAPE = "\ud800"  # before a special token's name, keeps it text. As half a surrogate pair, it is in no valid text.
-_IMPORTED_MARK = b"\xffwrenlm\xff"  # JSON follows, in a last field that sentencepiece passes over
-# normalizer_spec { add_dummy_prefix: false } in protobuf, where a field that is appended overrides an earlier one.
+# A special token's name stays text if this precedes it. It is half a surrogate pair, so no valid text contains it.
+_ESCAPE = "\ud800"
+_IMPORTED_MARK = b"\xffwrenlm\xff"  # JSON follows this mark, in a last protobuf field that sentencepiece ignores.
+# This is normalizer_spec { add_dummy_prefix: false } in protobuf, where an appended field overrides an earlier one.
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
 FILE_NAMES = {
     "sentencepiece": "tokenizer.model",
@@ -40,10 +41,10 @@ class Imported(TypedDict, total=False):
 
 
 class Usage(TypedDict):
-    """How a model is prompted. That follows from its training, so a checkpoint keeps it and a dataset does not."""
+    """How a model is prompted. This depends on its training, so it is stored in a checkpoint and not in a dataset."""
 
     chat_template: str | None  # None for a model that only continues text
-    tuned_to_chat: bool  # whether it was taught the template here
+    tuned_to_chat: bool  # whether wrenlm fine-tuned it on that template
     begins_with_boundary: bool
 
 
@@ -55,24 +56,24 @@ class TokenizerState(TypedDict):
 
 class Tokenizer:
     kind: str
-    boundary_id: int | None  # stands before each document
+    boundary_id: int | None  # the token that precedes each document
     pieces: list[bytes]  # the UTF-8 that each id stands for; empty for special ids
-    special_ids: dict[str, int]  # by their names, such as "</s>"
+    special_ids: dict[str, int]  # maps a name such as "</s>" to its id
     dummy_prefix = False  # whether a document is encoded as if it began with a space
-    swallows: list[str] = []  # a pattern for each special token that takes in the spaces beside it
-    # Its model's Usage, which load_tokenizer sets.
+    swallows: list[str] = []  # a regular expression for each special token that absorbs the spaces beside it
+    # load_tokenizer sets these from the model's Usage.
     chat_template: str | None = None
     tuned_to_chat = False
 
     def __init__(self, blob: bytes, imported: Imported | None = None) -> None:
         self.blob = blob
         self.imported: Imported = imported or {}
-        self.end_ids = self.imported.get("end_ids", [])  # each ends a text or a reply; the first is the usual one
+        self.end_ids = self.imported.get("end_ids", [])  # These end a text or a reply. The first is the usual one.
         self.pad_id = self.imported.get("pad_id")
         self.prefix_rule = self.imported.get("prefix_rule", "each")
 
     def state(self) -> TokenizerState:
-        """As a checkpoint keeps it."""
+        """Return the tokenizer in the form that a checkpoint stores."""
         usage = Usage(
             chat_template=self.chat_template,
             tuned_to_chat=self.tuned_to_chat,
@@ -81,43 +82,49 @@ class Tokenizer:
         return {"kind": self.kind, "blob": self.blob, "usage": usage}
 
     def encode(self, text: str, starts_document: bool = True, special_tokens: bool = False) -> np.ndarray:
-        """The ids of `text`, without a boundary. "</s>" is four characters, unless `special_tokens` is set."""
+        """Encode `text` without a boundary token. "</s>" is plain text unless `special_tokens` is set."""
         if not special_tokens:
             return self.encode_text(text, starts_document)
         ids = []
-        for index, part in enumerate(self.split_at_special_tokens(self.swallow_spaces(text))):
-            if index % 2:
+        parts = self.split_at_special_tokens(self.swallow_spaces(text))
+        for index, part in enumerate(parts):
+            is_special = index % 2 == 1
+            if is_special:
                 ids.append(self.special_ids[part])
             else:
                 ids += self.encode_stretch(part, starts_document, after_special=index > 0)
         return np.array(ids, np.int32)
 
     def encode_documents(self, texts: list[str]) -> list[np.ndarray]:
-        """Many at once, which a kind may do on several cores."""
+        """Encode many texts. A subclass may use several cores for this."""
         return [self.encode(text) for text in texts]
 
     def encode_text(self, text: str, starts_document: bool) -> np.ndarray:
         raise NotImplementedError
 
     def encode_stretch(self, text: str, starts_document: bool, after_special: bool) -> list[int]:
-        """The ids of a text between special tokens. Where there is a dummy prefix, `prefix_rule` says who gets it.
+        """Encode the text between two special tokens. `prefix_rule` says whether it gets the dummy prefix.
 
-        "each": every stretch, as in llama.cpp and for the tokenizers trained here. transformers has two rules, which
-        both pass over a stretch that begins with a space: "always", and "first" for the start of the document alone.
+        "each" gives it to every such text, as llama.cpp and the tokenizers trained here do.
+        "always" is a rule of transformers. It is like "each", but skips a text that begins with a space.
+        "first" is the other rule of transformers. It is like "always", but only for the start of the document.
         """
         text = text.replace(_ESCAPE, "")
         if not text:
             return []
-        prefixed = self.prefix_rule != "first" if after_special else starts_document
+        prefixed = starts_document
+        if after_special:
+            prefixed = self.prefix_rule != "first"
         if self.prefix_rule != "each" and text.startswith(" "):
             prefixed = False
         return self.encode_text(text, prefixed).tolist()
 
     def split_at_special_tokens(self, text: str) -> list[str]:
-        """Text, a special token's name, text, and so on, ending in text. Any of the texts may be empty."""
+        """Split into [text, special token's name, text, ..., text]. Any of the texts may be empty."""
         return re.split(f"(?<!{_ESCAPE})({self._any_special_name})", text)
 
     def escape(self, text: str) -> str:
+        """Mark the special tokens' names in `text`, so that they are encoded as plain text."""
         return re.sub(f"(?={self._any_special_name})", _ESCAPE, text)
 
     def swallow_spaces(self, text: str) -> str:
@@ -128,7 +135,7 @@ class Tokenizer:
     @cached_property
     def _any_special_name(self) -> str:
         longest_first = sorted(self.special_ids, key=len, reverse=True)
-        return "|".join(map(re.escape, longest_first)) or "(?!)"  # which matches nothing
+        return "|".join(map(re.escape, longest_first)) or "(?!)"  # The pattern (?!) never matches.
 
     def decode(self, ids: Iterable[int]) -> str:
         ids = list(ids)
@@ -136,11 +143,14 @@ class Tokenizer:
         return b"".join(map(self.piece, ids, starts_document)).decode(errors="replace")
 
     def piece(self, token: int, starts_document: bool) -> bytes:
-        return self.pieces[token].removeprefix(b" " if starts_document and self.dummy_prefix else b"")
+        """Return the token's bytes, without the dummy prefix at the start of a document."""
+        if starts_document and self.dummy_prefix:
+            return self.pieces[token].removeprefix(b" ")
+        return self.pieces[token]
 
     @cached_property
     def begins_with_boundary(self) -> bool:
-        """Whether a prompt does, in sample.py, the tasks and every export. Unless a Usage says no, as documents do."""
+        """Whether a prompt starts with the boundary token, in sample.py, tasks and exports. A Usage overrides this."""
         return self.boundary_id is not None
 
     @cached_property
@@ -153,12 +163,12 @@ class Tokenizer:
 
     @property
     def start_id(self) -> int | None:
-        """What Hugging Face's files call the bos token: the boundary, unless it opens each turn of a chat."""
+        """The bos token of Hugging Face's files. It is the boundary token, unless that opens each turn of a chat."""
         return self.imported.get("start_id", self.boundary_id)
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for tokenizers whose ids mean the same, whatever else their files hold."""
+        """A hash that is equal for tokenizers whose ids mean the same, whatever else their files hold."""
         return hashlib.sha256(repr((self.pieces, self.dummy_prefix)).encode()).hexdigest()[:32]
 
 
@@ -166,11 +176,12 @@ class Decoder:
     """Decodes id by id, holding back the bytes of a character until it is whole."""
 
     def __init__(self, tokenizer: Tokenizer, starts_document: bool = True) -> None:
-        self.tokenizer, self.starts_document = tokenizer, starts_document
+        self.tokenizer = tokenizer
+        self.starts_document = starts_document
         self.pending = b""
 
     def push(self, token: int, skip: int = 0) -> str:
-        """The text that `token` adds, without its first `skip` bytes."""
+        """Return the text that `token` adds, without its first `skip` bytes."""
         piece = self.tokenizer.piece(token, self.starts_document and not skip)[skip:]
         self.starts_document = token == self.tokenizer.boundary_id
         text, used = codecs.utf_8_decode(self.pending + piece, "replace", False)
@@ -178,7 +189,8 @@ class Decoder:
         return text
 
     def flush(self) -> str:
-        text, self.pending = self.pending.decode(errors="replace"), b""
+        text = self.pending.decode(errors="replace")
+        self.pending = b""
         return text
 
 
@@ -198,40 +210,49 @@ class SentencePiece(Tokenizer):
 
         self._unprefixed = SentencePieceProcessor(model_proto=blob + _NO_DUMMY_PREFIX)
         self._literal_mark = np.array([self.model.piece_to_id(f"<0x{b:02X}>") for b in SPACE_MARK.encode()], np.int32)
-        # Where no piece runs from a word into the spaces after it, words encode on their own, and
-        # remembering the common ones is several times faster than merging them afresh.
+        # If no piece spans a word and the spaces after it, each word can be encoded separately. Caching the words is
+        # then several times faster than running the BPE merges again.
         keeps_spaces = self._unprefixed.normalize("  a\n ") == "  a\n ".replace(" ", SPACE_MARK)
         self._by_word = keeps_spaces and not any(b" " in piece.lstrip(b" ") for piece in self.pieces)
-        self._words = _Words(self._unprefixed)
+        self._words = _WordCache(self._unprefixed)
 
     def _piece(self, index: int) -> bytes:
         if self.model.is_control(index) or self.model.is_unknown(index):
             return b""
         piece = self.model.id_to_piece(index)
-        return bytes.fromhex(piece[3:5]) if self.model.is_byte(index) else piece.replace(SPACE_MARK, " ").encode()
+        if self.model.is_byte(index):  # Such a piece is written as <0x0A>.
+            return bytes.fromhex(piece[3:5])
+        return piece.replace(SPACE_MARK, " ").encode()
 
     def encode_text(self, text: str, starts_document: bool) -> np.ndarray:
         prefix = " " if starts_document and self.dummy_prefix else ""
-        if SPACE_MARK in text:  # it would come back as a space, so spell it in bytes
+
+        # A literal SPACE_MARK would decode as a space, so it is encoded as byte tokens.
+        if SPACE_MARK in text:
             runs = []
             for part in (prefix + text).split(SPACE_MARK):
                 runs += [self.encode_text(part, False), self._literal_mark]
             return np.concatenate(runs[:-1])
-        if self._by_word and 32 * text.count(" ") > len(text):  # long words would only fill the cache
+
+        # Encode word by word, unless the words are so long that they would only fill the cache.
+        if self._by_word and 32 * text.count(" ") > len(text):
             # Cut before each run of spaces. The text holds no SPACE_MARK, so that can mark the cuts.
             words = (prefix + text).replace(" ", SPACE_MARK + " ").replace(" " + SPACE_MARK, " ").split(SPACE_MARK)
             return np.frombuffer(b"".join(map(self._words.__getitem__, words)), np.int32)
-        return np.array((self.model if starts_document else self._unprefixed).encode(text), np.int32)
+
+        processor = self.model if starts_document else self._unprefixed
+        return np.array(processor.encode(text), np.int32)
 
     def blob_with(self, imported: Imported) -> bytes:
-        """In field 200, the first that sentencepiece leaves to others. A length has seven bits a byte, lowest first."""
+        """Return the blob with `imported` added as protobuf field 200, the first that sentencepiece leaves free."""
         content = _IMPORTED_MARK + json.dumps(imported).encode()
+        # The length is a varint: it has seven bits in each byte, and the lowest bits come first.
         length = [len(content) >> shift & 0x7F | 0x80 for shift in (0, 7, 14)] + [len(content) >> 21]
         return self.blob + b"\xc2\x0c" + bytes(length) + content
 
 
-class _Words(dict[str, bytes]):
-    """Each word's ids, as int32, worked out when it is first asked for."""
+class _WordCache(dict[str, bytes]):
+    """Maps a word to its ids, as the bytes of an int32 array. A word is encoded when it is first looked up."""
 
     def __init__(self, model: SentencePieceProcessor) -> None:
         self.model = model
@@ -255,7 +276,8 @@ class Characters(Tokenizer):
         self.boundary_id = characters.index("") if "" in characters else None
         self.special_ids = {} if self.boundary_id is None else {"<s>": self.boundary_id}
         ids = {ord(character): index for index, character in enumerate(characters) if character}
-        self._table = np.full(max(ids) + 2, -1, np.int32)  # the last entry answers for all higher code points
+        # The table maps a code point to its id, or to -1. Higher code points are clipped to the last entry.
+        self._table = np.full(max(ids) + 2, -1, np.int32)
         self._table[list(ids)] = list(ids.values())
 
     def encode_text(self, text: str, starts_document: bool) -> np.ndarray:
@@ -299,28 +321,32 @@ def _class_of(kind: str) -> Callable[[bytes], Tokenizer]:
 
 
 def tokenizers_match(one: Tokenizer, other: Tokenizer) -> bool:
-    """A base model and its chat model have the same ids, and differ only in their boundary or template."""
+    """Compare more than the ids, since a base model and its chat model differ only in their boundary or template."""
     if one.fingerprint != other.fingerprint:
         return False
-    if one.boundary_id is None or other.boundary_id is None:  # one long text suits any boundary
+    if one.boundary_id is None or other.boundary_id is None:  # Data without documents suits any boundary token.
         return True
     if one.imported and other.imported:
         same_template = one.imported.get("chat_template") == other.imported.get("chat_template")
         return one.boundary_id == other.boundary_id and same_template
-    return one.start_id == other.start_id  # a bare tokenizer.model has no template, and its bos token is the boundary
+    # A bare tokenizer.model has no template, and its bos token is the boundary.
+    return one.start_id == other.start_id
 
 
 def tokenizer_to_store(of_data: Tokenizer, of_base: Tokenizer | None, holds_conversations: bool) -> Tokenizer:
-    """That of a model which is trained on this data, from scratch or from stored weights whose tokenizer matches."""
+    """Return the tokenizer to save with a model trained on this data. `of_base` is the base model's, in a fine-tune."""
+    # Keep the base model's tokenizer if it has information that the data's tokenizer lacks.
     kept = of_data
     if of_base and (of_data.boundary_id is None or (of_base.imported and not of_data.imported)):
-        kept = of_base  # it knows more
+        kept = of_base
+
+    # Start from how the base model is prompted, and add what this data teaches.
     usage = of_base.state()["usage"] if of_base else None
     usage = usage or Usage(chat_template=None, tuned_to_chat=False, begins_with_boundary=False)
     if holds_conversations:
         from extras.chat.template import usage_after_tuning
 
         usage = usage_after_tuning(of_data, usage["chat_template"])
-    elif of_data.boundary_id is not None:  # it stands before each document
+    elif of_data.boundary_id is not None:  # The model sees the boundary token before each document.
         usage["begins_with_boundary"] = True
     return load_tokenizer(kept.kind, kept.blob, usage)
