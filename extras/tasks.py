@@ -30,7 +30,7 @@ try:
 except ImportError as error:
     raise UserError(f"--tasks needs lm-eval ({error}). Install it with: pip install lm-eval") from None
 
-Request = tuple[object, list[int], list[int]]  # lm-eval's key for it, the context and the continuation
+Request = tuple[object, list[int], list[int]]  # (lm-eval's cache key, context ids, continuation ids)
 
 
 def score_tasks(
@@ -47,7 +47,7 @@ def score_tasks(
 
     A `limit` of 0 takes every example. Without `num_fewshot`, each task has its own number of solved examples.
     """
-    with redirect_stdout(sys.stderr):  # lm-eval prints as it works, and standard output is for the result
+    with redirect_stdout(sys.stderr):  # lm-eval prints as it works, but stdout is kept for the result.
         manager = _task_manager(tasks, task_dir)
         outcome = simple_evaluate(
             TaskModel(model.eval(), tokenizer, batch_size),
@@ -55,7 +55,7 @@ def score_tasks(
             task_manager=manager,
             num_fewshot=num_fewshot,
             limit=limit or None,
-            bootstrap_iters=1000,  # resamples behind the standard errors that have no formula
+            bootstrap_iters=1000,  # Standard errors that have no formula are estimated from this many resamples.
             log_samples=False,
         )
     return {task: _metrics(result) for task, result in outcome["results"].items()}
@@ -65,7 +65,7 @@ def _task_manager(tasks: list[str], task_dir: str) -> TaskManager:
     folder = Path(task_dir).expanduser() if task_dir else None
     if folder and not any(folder.rglob("*.yaml")):
         raise UserError(f"--task_dir={task_dir} is not a folder with .yaml task files. docs/using.md shows one.")
-    if folder:  # reading lm-eval's own thousands of task files takes seconds, so first try without them
+    if folder:  # Reading lm-eval's thousands of task files takes seconds, so first try without them.
         local = TaskManager(include_path=folder, include_defaults=False)
         if set(tasks) <= set(local.all_subtasks):
             return local
@@ -73,13 +73,13 @@ def _task_manager(tasks: list[str], task_dir: str) -> TaskManager:
 
 
 def _load(manager: TaskManager, names: list[str]) -> list[Task | Group]:
-    """The tasks and groups with these names, with their data."""
+    """Loads the tasks and groups with these names, and their data."""
     for name in names:
         if name not in manager.all_tasks:
             raise UserError(f"there is no task {name}.{suggest(name, manager.all_tasks)} lm-eval ls tasks lists them.")
     try:
         loaded = manager.load(list(dict.fromkeys(names)))
-    except Exception as error:  # whatever datasets, the network or a task's own code may raise
+    except Exception as error:  # The datasets library, the network and a task's own code can raise anything.
         reason = " ".join(f"{type(error).__name__}: {error}".split())[:400]
         raise UserError(
             f"cannot load {', '.join(names)} ({reason}). Check the connection and the task's file. "
@@ -88,6 +88,8 @@ def _load(manager: TaskManager, names: list[str]) -> list[Task | Group]:
     for name, task in loaded["tasks"].items():
         if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False):
             raise UserError(f"{name} runs the model's output as code, or needs more than text. Choose another task.")
+
+    # A task that belongs to a requested group is not listed a second time.
     groups = [group for name, group in loaded["groups"].items() if name in names]
     grouped = {task.task_name for group in groups for task in group.get_all_tasks()}
     return groups + [task for name, task in loaded["tasks"].items() if name not in grouped]
@@ -103,18 +105,20 @@ def _metrics(result: dict[str, object]) -> dict[str, float]:
 
 
 class TaskModel(TemplateLM):
-    """A model as lm-eval sees one: it scores continuations and completes prompts."""
+    """Wraps a model in lm-eval's interface, which scores continuations and completes prompts."""
 
     def __init__(self, model: Transformer, tokenizer: Tokenizer, batch_size: int) -> None:
         super().__init__()
-        self.model, self.our_tokenizer, self.batch_size = model, tokenizer, batch_size
+        self.model = model
+        self.our_tokenizer = tokenizer
+        self.batch_size = batch_size
         self.prefix = [tokenizer.boundary_id] if tokenizer.begins_with_boundary else []
         self.max_context = model.config.max_context
         self._device = model.embedding.weight.device
 
     @property
     def eot_token_id(self) -> int:
-        """What stands before a text that has no context."""
+        """The token that goes before a text that has no context."""
         start = self.our_tokenizer.start_id
         return self.tok_encode("\n")[0] if start is None else start
 
@@ -125,7 +129,8 @@ class TaskModel(TemplateLM):
     @torch.inference_mode()
     def _loglikelihood_tokens(self, requests: list[Request], **_: object) -> list[tuple[float, bool]]:
         """For each continuation, its log-probability, and whether greedy decoding would have written it."""
-        askers = defaultdict(list)  # choices of one token each have the same input, and share its forward pass
+        # Group the requests by their input. One-token choices have the same input, so they share a forward pass.
+        requests_by_input = defaultdict(list)
         for index, (_key, context, continuation) in enumerate(requests):
             if len(continuation) > self.max_context:
                 raise UserError(
@@ -133,63 +138,80 @@ class TaskModel(TemplateLM):
                     f"{self.max_context}. Choose a task with shorter answers, or a model with a longer context."
                 )
             tokens = (context + continuation)[:-1] or [self.eot_token_id]
-            askers[tuple(tokens[-self.max_context :])].append(index)
-        if cut := sum(len(context + continuation) - 1 > self.max_context for _key, context, continuation in requests):
+            requests_by_input[tuple(tokens[-self.max_context :])].append(index)
+        cut = sum(len(context + continuation) - 1 > self.max_context for _key, context, continuation in requests)
+        if cut:
             note(f"{cut:,} of {len(requests):,} texts lose their start to the context of {self.max_context} tokens")
 
+        # The inputs are sorted by length, so that a batch needs little padding.
         results = {}
-        inputs = sorted(askers, key=len, reverse=True)  # like lengths together need little padding
+        inputs = sorted(requests_by_input, key=len, reverse=True)
         for start in tqdm(range(0, len(inputs), self.batch_size), "scoring", unit="batch", disable=None):
             rows = inputs[start : start + self.batch_size]
-            padded = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
-            hidden = self.model.hidden_states(Context(padded.to(self.device)))
+            padded = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)  # (B, T)
+            hidden = self.model.hidden_states(Context(padded.to(self.device)))  # (B, T, C)
+
             # Only the states that predict a continuation go through the head.
-            indices, states = [], []
+            indices = []
+            states = []
             for row, row_states in zip(rows, hidden, strict=True):
-                for index in askers[row]:
+                for index in requests_by_input[row]:
+                    _key, _context, continuation = requests[index]
                     indices.append(index)
-                    states.append(row_states[len(row) - len(requests[index][2]) : len(row)])
-            log_probs = self.model.to_logits(torch.cat(states)).float().log_softmax(-1)
-            for index, predicted in zip(indices, log_probs.split([len(part) for part in states]), strict=True):
-                targets = torch.tensor(requests[index][2], dtype=torch.long, device=self.device)
+                    states.append(row_states[len(row) - len(continuation) : len(row)])
+            log_probs = self.model.to_logits(torch.cat(states)).float().log_softmax(-1)  # (continuation tokens, V)
+
+            # Add up the log-probabilities of each continuation's tokens.
+            lengths = [len(part) for part in states]
+            for index, predicted in zip(indices, log_probs.split(lengths), strict=True):
+                _key, _context, continuation = requests[index]
+                targets = torch.tensor(continuation, dtype=torch.long, device=self.device)
                 total = predicted.gather(1, targets[:, None]).sum()
-                results[index] = (float(total), torch.equal(predicted.argmax(-1), targets))
+                is_greedy = torch.equal(predicted.argmax(-1), targets)
+                results[index] = (float(total), is_greedy)
         return [results[index] for index in range(len(requests))]
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
-        """The log-probability of each whole text, a context at a time."""
-        owners: list[int] = []
+        """The log-probability of each whole text, summed over windows that fit the context."""
+        request_of_window: list[int] = []
         windows: list[Request] = []
         for index, request in enumerate(requests):
             tokens = self.tok_encode(request.args[0])
             for window in get_rolling_token_windows(tokens, self.eot_token_id, self.max_context, context_len=1):
                 context, continuation = make_disjoint_window(window)
-                owners.append(index)
+                request_of_window.append(index)
                 windows.append((None, context, continuation))
+
         totals = [0.0] * len(requests)
-        for index, (log_prob, _) in zip(owners, self._loglikelihood_tokens(windows), strict=True):
+        for index, (log_prob, _) in zip(request_of_window, self._loglikelihood_tokens(windows), strict=True):
             totals[index] += log_prob
         return totals
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        """Completes each prompt, up to one of the task's stop strings or its limit of tokens."""
         replies = []
-        shortened_answers = shortened_prompts = 0
+        shortened_answers = 0
+        shortened_prompts = 0
         for index, request in enumerate(tqdm(requests, "writing", unit="answer", disable=None)):
             prompt = self.tok_encode(request.args[0]) or [self.eot_token_id]
             options = normalize_gen_kwargs(request.args[1])
-            # The prompt and the answer must fit into the context together.
-            count = options["max_gen_toks"]
-            if count >= self.max_context:
-                count = self.max_context // 2
-                shortened_answers += 1
-            shortened_prompts += len(prompt) + count > self.max_context
 
+            # The prompt and the answer must fit into the context together.
+            max_new_tokens = options["max_gen_toks"]
+            if max_new_tokens >= self.max_context:
+                max_new_tokens = self.max_context // 2
+                shortened_answers += 1
+            max_prompt_tokens = self.max_context - max_new_tokens
+            if len(prompt) > max_prompt_tokens:
+                shortened_prompts += 1
+
+            # Generate until a stop string appears.
             temperature = options.get("temperature", 1.0) if options["do_sample"] else 0.0
             sampling = Sampling(temperature, top_k=options.get("top_k", 0), top_p=options.get("top_p", 1.0))
             generator = Generator(self.model, self.our_tokenizer, sampling, seed=index)
-            generator.set_prompt(prompt[count - self.max_context :])
+            generator.set_prompt(prompt[-max_prompt_tokens:])
             reply = ""
-            for (text,) in generator.stream(count):
+            for (text,) in generator.stream(max_new_tokens):
                 reply += text
                 if any(stop in reply for stop in options["until"] if stop):
                     break

@@ -7,21 +7,21 @@ from typing import NamedTuple
 
 SEPARATOR = "<|endoftext|>"
 CHUNK_CHARS = 2**18
-_HELD_CHARS = 2**22
+_MAX_BUFFERED_CHARS = 2**22
 _LAST_WORD_END = re.compile(r".*\S(?= )", re.DOTALL)
 
-Bookmark = tuple[int, int, int]  # the file, the documents before this one in it, and the chunks before this one
-Turn = tuple[str, str]  # a role (system, user or assistant), and what it says
+Bookmark = tuple[int, int, int]  # the indices of a file, of a document in that file, and of a chunk in that document
+Turn = tuple[str, str]  # a role (system, user or assistant), and its message
 
 
 class Chunk(NamedTuple):
     text: str
-    first: bool  # of its document
+    first: bool  # Whether this chunk starts its document.
     domain: str = ""
-    bookmark: Bookmark = (0, 0, 0)  # where a reader can begin, to give this chunk first
-    turns: tuple[Turn, ...] = ()  # of a conversation, which is always one chunk; `text` is then all that they say
-    learnt: tuple[bool, ...] = ()  # of each reply, unless all are
-    where: str = ""  # a record's file and line, for messages
+    bookmark: Bookmark = (0, 0, 0)  # A reader that starts here yields this chunk first.
+    turns: tuple[Turn, ...] = ()  # A conversation is always one chunk, and `text` then holds all of its messages.
+    learnt: tuple[bool, ...] = ()  # Whether to train on each reply. Empty means on all of them.
+    where: str = ""  # Messages name a record by this file and line.
 
 
 def excerpt(text: str, length: int = 100) -> str:
@@ -30,11 +30,13 @@ def excerpt(text: str, length: int = 100) -> str:
 
 
 def cut_document(pieces: Iterable[str]) -> Iterator[str]:
-    """One document's chunks. The cuts depend on the text alone, not on how it arrived."""
+    """Cuts one document into chunks. The cuts depend only on the text, not on the pieces in which it arrived."""
     text = ""
     for piece in pieces:
-        text, start = text + piece, 0
-        while len(text) - start > CHUNK_CHARS:  # before a space, BPE gives the tokens that it would without the cut
+        text += piece
+        start = 0
+        while len(text) - start > CHUNK_CHARS:
+            # Cut just before a space, where BPE gives the same tokens as it would without the cut.
             word_end = _LAST_WORD_END.match(text, start + CHUNK_CHARS // 2, start + CHUNK_CHARS)
             end = word_end.end() if word_end else start + CHUNK_CHARS
             yield text[start:end]
@@ -45,23 +47,39 @@ def cut_document(pieces: Iterable[str]) -> Iterator[str]:
 
 
 def split_documents(blocks: Iterable[str]) -> Iterator[Iterator[str]]:
-    """The documents of a plain text, each as pieces, without the separators and the whitespace beside them."""
+    """Yields each document of a plain text as pieces. The separators and the whitespace around them are dropped."""
     for _, pieces in groupby(_numbered_pieces(blocks), key=lambda numbered: numbered[0]):
         yield (piece for _, piece in pieces)
 
 
 def _numbered_pieces(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Each piece with the number of its document. A blank document is one empty piece."""
-    number, has_text, held = 0, False, ""
+    """Yields (document number, piece of text). A blank document is one empty piece."""
+    number = 0
+    has_text = False  # Whether a piece of the current document has been yielded.
+    buffer = ""
     for block in blocks:
-        *ended, held = (held + block).split(SEPARATOR)
-        for piece in ended:
-            yield number, piece.strip() if number and not has_text else piece.rstrip()
-            number, has_text = number + 1, False
-        held = held.lstrip() if number and not has_text else held
-        # The end may be the start of a separator, so it waits for the next block, with the whitespace before it.
-        if safe := max(len(held[: -len(SEPARATOR)].rstrip()), len(held) - _HELD_CHARS):
-            yield number, held[:safe]
-            has_text, held = True, held[safe:]
-    if has_text or held or not number:
-        yield number, held if has_text or held.strip() else ""
+        # Each separator ends a document. Whitespace is stripped on both sides of a separator.
+        *endings, buffer = (buffer + block).split(SEPARATOR)
+        for piece in endings:
+            if number > 0 and not has_text:
+                yield number, piece.strip()
+            else:
+                yield number, piece.rstrip()
+            number += 1
+            has_text = False
+        if number > 0 and not has_text:
+            buffer = buffer.lstrip()
+
+        # The buffer may end in the start of a separator, so its end and the whitespace before that are held back.
+        safe_length = len(buffer[: -len(SEPARATOR)].rstrip())
+        safe_length = max(safe_length, len(buffer) - _MAX_BUFFERED_CHARS)
+        if safe_length:
+            yield number, buffer[:safe_length]
+            has_text = True
+            buffer = buffer[safe_length:]
+
+    # What remains ends the last document. No document follows a separator at the very end.
+    if has_text or buffer.strip():
+        yield number, buffer
+    elif buffer or number == 0:
+        yield number, ""

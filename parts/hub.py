@@ -13,7 +13,7 @@ from typing import TypeVar
 from parts.errors import UserError, import_optional, printable
 from parts.records import Record
 
-_RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30, 60, 90, 120)  # in all, more than the Hub's rate-limit window of 300
+_RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30, 60, 90, 120)  # Their sum outlasts the Hub's rate-limit window of 300 s.
 _Result = TypeVar("_Result")
 
 
@@ -26,12 +26,16 @@ class HubDataset:
         revision = ""
         if not Path(self.location).exists():
             self.location, _, revision = self.location.partition("@")
+
+        # The library's own retries miss some errors and wait for minutes on others, so this class retries instead.
         datasets = import_optional("datasets", "reading hf: sources")
         datasets.disable_progress_bars()
-        # Its own retries miss some errors and wait for minutes on others, so those below do the work.
-        datasets.config.STREAMING_READ_MAX_RETRIES = datasets.config.STREAMING_OPEN_MAX_RETRIES = 1
+        datasets.config.STREAMING_READ_MAX_RETRIES = 1
+        datasets.config.STREAMING_OPEN_MAX_RETRIES = 1
         for setting in [key for key in vars(datasets.config) if key.endswith("RETRY_INTERVAL")]:
             setattr(datasets.config, setting, 0)
+
+        # A dataset on the Hub is pinned to one commit, so that it cannot change while it is being read.
         self.commit = ""
         if not Path(self.location).exists():
             api = import_optional("huggingface_hub", "reading hf: sources").HfApi()
@@ -52,21 +56,28 @@ class HubDataset:
 
     @cached_property
     def file_sizes(self) -> list[int]:
-        """In bytes; all equal where they cannot be told."""
+        """The size of each file in bytes. If the sizes are unknown, they are all 1."""
         if len(self._urls) != self.file_count or any("::" in url for url in self._urls):
             return [1] * self.file_count
-        system = import_optional("fsspec", "reading hf: sources").url_to_fs(self._urls[0])[0]
-        return self._retrying(lambda: [max(1, system.size(url)) for url in self._urls])
+        filesystem = import_optional("fsspec", "reading hf: sources").url_to_fs(self._urls[0])[0]
+        return self._retrying(lambda: [max(1, filesystem.size(url)) for url in self._urls])
 
     def rows(self, file: int) -> Iterator[Record]:
-        """After a failure the file is opened again, and the rows already given are passed over."""
-        given = attempt = 0
+        """Yields the rows of one file. After a failure it opens the file again, and skips the rows already yielded."""
+        rows_yielded = 0
+        attempt = 0
         while True:
             try:
-                batches = self._dataset.shard(self.file_count, file).iter(100)  # several times as fast as by rows
-                rows = (dict(zip(b, row, strict=True)) for b in batches for row in zip(*b.values(), strict=True))
-                for row in islice(rows, given, None):
-                    given, attempt = given + 1, 0
+                # Reading in batches is several times as fast as reading row by row. A batch is {column: values}.
+                batches = self._dataset.shard(self.file_count, file).iter(100)
+                rows = (
+                    dict(zip(batch, values, strict=True))
+                    for batch in batches
+                    for values in zip(*batch.values(), strict=True)
+                )
+                for row in islice(rows, rows_yielded, None):
+                    rows_yielded += 1
+                    attempt = 0
                     yield row
                 return
             except Exception as error:
@@ -81,16 +92,19 @@ class HubDataset:
         return self._retrying(action, attempt + 1)
 
     def _wait_or_give_up(self, error: Exception, attempt: int) -> None:
-        reason = printable(f"{type(error).__name__}: {' '.join(str(error).split())[:400]}")
+        """Sleeps until it is time for the next attempt, or raises a UserError if there is to be none."""
+        one_line = " ".join(str(error).split())
+        reason = printable(f"{type(error).__name__}: {one_line[:400]}")
         if "scripts are no longer supported" in reason:
             raise UserError(f"{self.name} needs a loading script, which datasets no longer runs. Use a Parquet copy.")
-        status, asked_seconds = _answer_behind(error)
+
+        # The number of retries depends on how likely the error is to go away.
+        status, asked_seconds = _http_status_and_wait(error)
+        is_data_error = not status and isinstance(error, ValueError | TypeError | KeyError | FileNotFoundError)
         if Path(self.location).exists() or "Offline" in reason:
             retries = 0
-        elif status in (401, 403, 404) or (
-            not status and isinstance(error, ValueError | TypeError | KeyError | FileNotFoundError)
-        ):
-            retries = 3  # a server's passing fault can surface as a missing file or as broken data
+        elif status in (401, 403, 404) or is_data_error:
+            retries = 3  # A temporary fault of the server can look like a missing file or like broken data.
         else:
             retries = len(_RETRY_SECONDS)
         if attempt >= retries:
@@ -98,6 +112,7 @@ class HubDataset:
                 f"cannot read {self.name} ({reason}). Check its name, subset and split, and the connection; set "
                 "HF_TOKEN for a private or gated dataset, or for a higher rate limit. Then run the same command again."
             ) from None
+
         seconds = max(_RETRY_SECONDS[attempt], asked_seconds)
         if status == 429:
             reason = "the Hub's rate limit is reached (it is higher with HF_TOKEN set)"
@@ -105,34 +120,47 @@ class HubDataset:
         time.sleep(seconds)
 
 
-def _answer_behind(error: BaseException | None) -> tuple[int, int]:
-    """The HTTP status that caused an error, and the seconds for which the server asked us to wait; or zeros."""
+def _http_status_and_wait(error: BaseException | None) -> tuple[int, int]:
+    """The HTTP status behind an error, and the seconds that the server asks us to wait. Each is 0 if there is none."""
     while error is not None and getattr(error, "response", None) is None:
         error = error.__cause__ or error.__context__
-    if (response := getattr(error, "response", None)) is None:
+    response = getattr(error, "response", None)
+    if response is None:
         return 0, 0
-    # huggingface_hub waits by itself on downloads, but not on all of its API.
-    parse = getattr(import_optional("huggingface_hub.utils", "reading hf: sources"), "parse_ratelimit_headers", None)
-    limit = parse(response.headers) if parse and response.status_code == 429 else None
-    after = response.headers.get("Retry-After", "")
-    return response.status_code, max(int(after) if after.isdigit() else 0, limit.reset_in_seconds if limit else 0)
+
+    # huggingface_hub waits out the rate limit by itself for downloads, but not for all of its API calls.
+    hub_utils = import_optional("huggingface_hub.utils", "reading hf: sources")
+    parse_headers = getattr(hub_utils, "parse_ratelimit_headers", None)
+    rate_limit = None
+    if parse_headers and response.status_code == 429:
+        rate_limit = parse_headers(response.headers)
+    reset_seconds = rate_limit.reset_in_seconds if rate_limit else 0
+
+    retry_after = response.headers.get("Retry-After", "")
+    retry_seconds = int(retry_after) if retry_after.isdigit() else 0
+    return response.status_code, max(retry_seconds, reset_seconds)
 
 
 def parse_name(name: str) -> tuple[str, str, str]:
-    """Location, subset and split. Colons up to the last slash belong to the location."""
+    """Splits an hf: name into location, subset and split. Colons before the last slash belong to the location."""
     head, slash, tail = name.removeprefix("hf:").replace("\\", "/").rpartition("/")
     last, subset, split = [*tail.split(":"), "", ""][:3]
     return head + slash + last, subset, split
 
 
 def hub_repo(name: str) -> str | None:
-    """The repo on the Hub that `name` means. None if it may be a path, mistyped or not: that stays on this machine."""
+    """The Hub repo that `name` means, or None. What may be a path, even a mistyped one, is never sent to the Hub."""
     repo = name.removeprefix("hf:")
-    if re.fullmatch(r"gpt2(-medium|-large|-xl)?", repo):  # nanoGPT's names
+    if re.fullmatch(r"gpt2(-medium|-large|-xl)?", repo):  # These are nanoGPT's names for GPT-2.
         return f"openai-community/{repo}"
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo):
         return None
+
+    # OWNER/NAME could also be a relative path. Only the prefix hf: rules that out.
     owner, _, last = repo.partition("/")
     is_path = owner in ("out", "data") or Path(owner).exists() or last.endswith((".pt", ".json", ".model"))
-    is_misspelt_path = get_close_matches(owner, [path.parent.name for path in Path().glob(f"*/{last}")])
-    return repo if name.startswith("hf:") or not (is_path or is_misspelt_path) else None
+    folders_with_name = [path.parent.name for path in Path().glob(f"*/{last}")]
+    is_misspelt_path = bool(get_close_matches(owner, folders_with_name))
+    if (is_path or is_misspelt_path) and not name.startswith("hf:"):
+        return None
+    return repo

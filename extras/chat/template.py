@@ -1,4 +1,4 @@
-"""Conversations as ids, by a model's own chat template or by a simple one of ours."""
+"""Tokenizing conversations, with a model's own chat template or with a simple one of ours."""
 
 import json
 from collections.abc import Sequence
@@ -18,8 +18,8 @@ from parts.documents import Turn
 from parts.errors import UserError
 from parts.tokenizer import Tokenizer, Usage
 
-TEMPLATE_TEXT = "system\nuser\nassistant\n"  # all that our template adds, which a character tokenizer must know
-_PLACEHOLDER = "\ud801"  # stands in for a reply; no valid text holds it
+TEMPLATE_TEXT = "system\nuser\nassistant\n"  # Our template adds only this text. A character tokenizer must know it.
+_PLACEHOLDER = "\ud801"  # This stands in for a reply. It is a lone surrogate, which no valid text contains.
 
 
 class Message(TypedDict):
@@ -28,8 +28,9 @@ class Message(TypedDict):
 
 
 def template_of(tokenizer: Tokenizer) -> str:
-    """In jinja, as transformers and llama.cpp take it."""
-    if template := tokenizer.chat_template or tokenizer.imported.get("chat_template") or simple_template(tokenizer):
+    """The tokenizer's chat template, as the Jinja source that transformers and llama.cpp take."""
+    template = tokenizer.chat_template or tokenizer.imported.get("chat_template") or simple_template(tokenizer)
+    if template:
         return template
     raise UserError(
         "this tokenizer has no special token with which to end a turn, so it cannot hold a conversation. "
@@ -38,20 +39,26 @@ def template_of(tokenizer: Tokenizer) -> str:
 
 
 def simple_template(tokenizer: Tokenizer) -> str | None:
-    """The boundary, then for each turn its role, a newline, its text and an end token. It needs no new ids."""
-    names = _names(tokenizer)
+    """Our template, which needs no new tokens. It is None if the tokenizer has no token that could end a turn.
+
+    It writes the boundary token, and then for each turn its role, a newline, its text and an end token.
+    """
+    names = _special_token_names(tokenizer)
     candidates = [*tokenizer.end_ids, tokenizer.special_ids.get("</s>"), tokenizer.boundary_id]
     ends = [names[index] for index in candidates if index in names]
     if not ends:
         return None
-    # A pre-trained model overlooks what stands before the end of a document, so a question ends otherwise if it can.
-    other_ends = [name for name in ("<|im_end|>", "<|eot_id|>") if name in tokenizer.special_ids] or ends
+    reply_end = ends[0]
+
+    # A pre-trained model ignores the text before an end-of-document token, so questions end with another if possible.
+    turn_ends = [name for name in ("<|im_end|>", "<|eot_id|>") if name in tokenizer.special_ids]
+    question_end = turn_ends[0] if turn_ends else reply_end
     start = names.get(tokenizer.boundary_id, "")
     return (
         "{{ " + repr(start) + " }}"
         "{% for message in messages %}"
         "{{ message['role'] + '\\n' + message['content'] }}"
-        "{{ " + repr(ends[0]) + " if message['role'] == 'assistant' else " + repr(other_ends[0]) + " }}"
+        "{{ " + repr(reply_end) + " if message['role'] == 'assistant' else " + repr(question_end) + " }}"
         "{% endfor %}"
         "{% if add_generation_prompt %}{{ 'assistant\\n' }}{% endif %}"
     )
@@ -67,7 +74,7 @@ def usage_after_tuning(tokenizer: Tokenizer, earlier_template: str | None) -> Us
 
 
 def special_ids_of_template(tokenizer: Tokenizer) -> list[int]:
-    """The special tokens that the chat template writes; none if the tokenizer cannot encode a conversation."""
+    """The special tokens that the chat template writes. There are none if a conversation cannot be encoded."""
     exchange = [Message(role="user", content="?"), Message(role="assistant", content="!")]
     try:
         ids, _ = encode_conversation(tokenizer, exchange)
@@ -77,63 +84,77 @@ def special_ids_of_template(tokenizer: Tokenizer) -> list[int]:
 
 
 def encode_prompt(tokenizer: Tokenizer, messages: Sequence[Message]) -> np.ndarray:
-    """The ids that ask for the next reply. The template has put in any boundary that the model expects."""
+    """The ids of the prompt for the next reply. The template adds the boundary token if the model expects one."""
     text = render(tokenizer, _escaped(tokenizer, messages), ask_for_reply=True)
     return tokenizer.encode(text, special_tokens=True)
 
 
 def encode_turns(tokenizer: Tokenizer, turns: tuple[Turn, ...]) -> tuple[np.ndarray, list[tuple[int, int, int]]]:
-    """The ids, and for each reply where it starts and ends among them and how many bytes it has."""
-    ids, scored = encode_conversation(tokenizer, [Message(role=r, content=said) for r, said in turns])
-    edges = np.flatnonzero(np.diff(scored, prepend=False, append=False)).reshape(-1, 2).tolist()
-    sizes = [len(said.encode()) for role, said in turns if role == "assistant"]
-    if len(sizes) != len(edges):  # the template has run two replies together
-        sizes = [sum(len(tokenizer.pieces[index]) for index in ids[start:end]) for start, end in edges]
-    return ids, [(start, end, size) for (start, end), size in zip(edges, sizes, strict=True)]
+    """Returns the ids, and (start, end, size in bytes) for each reply."""
+    messages = [Message(role=role, content=content) for role, content in turns]
+    ids, scored = encode_conversation(tokenizer, messages)
+
+    # A reply is a run of scored ids, so `scored` changes at its start and at its end.
+    changes = np.flatnonzero(np.diff(scored, prepend=False, append=False))
+    spans = changes.reshape(-1, 2).tolist()
+    sizes = [len(content.encode()) for role, content in turns if role == "assistant"]
+    if len(sizes) != len(spans):  # The template has joined two replies, so their bytes are counted from the ids.
+        sizes = [sum(len(tokenizer.pieces[index]) for index in ids[start:end]) for start, end in spans]
+    return ids, [(start, end, size) for (start, end), size in zip(spans, sizes, strict=True)]
 
 
 def encode_conversation(tokenizer: Tokenizer, messages: Sequence[Message]) -> tuple[np.ndarray, np.ndarray]:
-    """The ids, and for each whether it is scored: those of the replies, each with the token that ends its turn."""
+    """Returns the ids, and a mask of those that are scored: each reply, and the token that ends its turn."""
+    # Render the conversation, and find the character at which each reply starts.
     messages = _escaped(tokenizer, messages)
     text = render(tokenizer, messages)
     replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-    starts = [_reply_start(tokenizer, messages, index, text) for index in replies]
+    reply_starts = [_reply_start(tokenizer, messages, index, text) for index in replies]
     end_of_turn = reply_end_ids(tokenizer)[0]
+
+    # Tokenize the text part by part. Plain text and special tokens alternate.
     ids: list[int] = []
     scored: list[bool] = []
-    offset, in_reply = 0, False
+    offset = 0
+    in_reply = False
     for index, part in enumerate(tokenizer.split_at_special_tokens(text)):
-        if index % 2:
+        is_special_token = index % 2 == 1
+        if is_special_token:
             ids.append(tokenizer.special_ids[part])
             scored.append(in_reply)
-            in_reply = in_reply and ids[-1] != end_of_turn
-        elif starts and starts[0] <= offset + len(part):
-            before, reply = _encode_in_two(tokenizer, part, starts.pop(0) - offset, after_special=index > 0)
+            if ids[-1] == end_of_turn:
+                in_reply = False
+        elif reply_starts and reply_starts[0] <= offset + len(part):  # A reply starts in this part.
+            cut = reply_starts.pop(0) - offset
+            before, reply = _encode_in_two(tokenizer, part, cut, after_special=index > 0)
             ids += before + reply
             scored += [False] * len(before) + [True] * len(reply)
             in_reply = True
         else:
-            stretch = tokenizer.encode_stretch(part, True, after_special=index > 0)
-            ids += stretch
-            scored += [in_reply] * len(stretch)
+            part_ids = tokenizer.encode_stretch(part, True, after_special=index > 0)
+            ids += part_ids
+            scored += [in_reply] * len(part_ids)
         offset += len(part)
-    if list(compress(ids, scored)).count(end_of_turn) != len(replies):
+
+    scored_ids = list(compress(ids, scored))
+    if scored_ids.count(end_of_turn) != len(replies):
         raise UserError("the chat template does not end the earlier replies with the token that ends the last.")
     return np.array(ids, np.int32), np.array(scored, bool)
 
 
 @lru_cache(4)
 def reply_end_ids(tokenizer: Tokenizer) -> list[int]:
-    """The ids at which a reply is over. The first is the one that the template puts after it."""
+    """The ids that end a reply. The first is the one that the template puts after a reply."""
     exchange = [Message(role="user", content="?"), Message(role="assistant", content=_PLACEHOLDER)]
-    after_reply = tokenizer.split_at_special_tokens(render(tokenizer, exchange).partition(_PLACEHOLDER)[2])
+    _, _, text_after_reply = render(tokenizer, exchange).partition(_PLACEHOLDER)
+    after_reply = tokenizer.split_at_special_tokens(text_after_reply)  # [text, special token, text, ...]
     if len(after_reply) == 1:
         raise UserError("this model's chat template ends a reply with no special token. Choose another model.")
     ends = [tokenizer.special_ids[after_reply[1]], *tokenizer.end_ids, tokenizer.boundary_id]
     return [index for index in dict.fromkeys(ends) if index is not None]
 
 
-def _names(tokenizer: Tokenizer) -> dict[int | None, str]:
+def _special_token_names(tokenizer: Tokenizer) -> dict[int | None, str]:
     return {index: name for name, index in tokenizer.special_ids.items()}
 
 
@@ -143,12 +164,14 @@ def _escaped(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[Message]
 
 
 def _reply_start(tokenizer: Tokenizer, messages: Sequence[Message], index: int, text: str) -> int:
-    """Where in `text`, the whole conversation, the model takes over to write message `index`."""
+    """The offset in `text`, the rendered conversation, at which the model starts to write message `index`."""
+    # Usually the conversation starts with the prompt for this reply.
     if index > 0:
         prompt = render(tokenizer, messages[:index], ask_for_reply=True)
         if text.startswith(prompt):
             return len(prompt)
-    # Some templates write a turn in another way once later turns follow it.
+
+    # Some templates write a turn differently once later turns follow it. A placeholder then shows where the reply is.
     marked = [*messages[:index], Message(role="assistant", content=_PLACEHOLDER), *messages[index + 1 :]]
     before, found, _ = render(tokenizer, marked).partition(_PLACEHOLDER)
     if not found or not text.startswith(before):
@@ -157,9 +180,9 @@ def _reply_start(tokenizer: Tokenizer, messages: Sequence[Message], index: int, 
 
 
 def _encode_in_two(tokenizer: Tokenizer, text: str, cut: int, after_special: bool) -> tuple[list[int], list[int]]:
-    """The ids before `cut` and from there on. A token that lies across it goes with the second."""
+    """Returns the ids before character `cut`, and the rest. A token that spans the cut belongs to the rest."""
     before = tokenizer.encode_stretch(text[:cut], True, after_special)
-    if tokenizer.kind == "lengthmax":  # its tokens would often lie across, and no prompt ends within a token
+    if tokenizer.kind == "lengthmax":  # Its tokens would often span the cut, but a prompt never ends inside a token.
         return before, tokenizer.encode_stretch(text[cut:], False, False)
     whole = tokenizer.encode_stretch(text, True, after_special)
     while whole[: len(before)] != before:
@@ -168,15 +191,16 @@ def _encode_in_two(tokenizer: Tokenizer, text: str, cut: int, after_special: boo
 
 
 def render(tokenizer: Tokenizer, messages: Sequence[Message], ask_for_reply: bool = False) -> str:
-    names = _names(tokenizer)
-    roles = {"bos_token": tokenizer.start_id, "eos_token": tokenizer.end_id, "pad_token": tokenizer.pad_id}
-    tokens = {role: names[index] for role, index in roles.items() if index in names}
+    """Writes the conversation as text. With `ask_for_reply`, the text ends where the next reply would start."""
+    names = _special_token_names(tokenizer)
+    token_ids = {"bos_token": tokenizer.start_id, "eos_token": tokenizer.end_id, "pad_token": tokenizer.pad_id}
+    tokens = {variable: names[index] for variable, index in token_ids.items() if index in names}
     source = template_of(tokenizer)
     try:
         text = _compile(source).render(
             messages=messages, add_generation_prompt=ask_for_reply, tools=None, documents=None, **tokens
         )
-    except Exception as error:  # a template is somebody's program, and can fail in any way
+    except Exception as error:  # A template is a program, and can fail in any way.
         raise UserError(f"the model's chat template fails on this conversation: {error}") from None
     return tokenizer.swallow_spaces(text)
 
@@ -193,7 +217,7 @@ class _GenerationTag(Extension):
 
 @lru_cache(4)
 def _compile(source: str) -> jinja2.Template:
-    """With the options and the functions that templates written for transformers count on."""
+    """Compiles a template with the options and functions that transformers gives its templates."""
 
     def refuse(reason: str) -> NoReturn:
         raise ValueError(reason)
