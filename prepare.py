@@ -54,7 +54,7 @@ class Settings(Reading):
     val_fraction: Amount | None = None  # the share to hold out; by default 1%, or more of a short text; 0 trains on all
     tokenizer: str = "bpe"  # bpe, char, lengthmax; or that of a .model file, a dataset, a run or a Hugging Face model
     vocab_size: Count | None = None  # for bpe and lengthmax; by default it suits the size of the text
-    tokenizer_sample_mb: Amount = 20.0  # they learn from about this much of the training text
+    tokenizer_sample_mb: Amount = 20.0  # a new tokenizer learns from about this much of the training text
     domain_field: str = ""  # a field of the records; each of its values becomes a source of its own
     subset: str = ""  # of an hf: input
     split: str = ""  # of an hf: input; train if not given
@@ -261,9 +261,8 @@ def _train_tokenizer(
 
             alphabet.update(TEMPLATE_TEXT)
         # One long text has no use for a boundary token.
-        return vocabulary.character_tokenizer(
-            alphabet, with_boundary=survey.documents > 1 or reader.holds_conversations
-        )
+        with_boundary = survey.documents > 1 or reader.holds_conversations
+        return vocabulary.character_tokenizer(alphabet, with_boundary=with_boundary)
 
     train = vocabulary.train_bpe
     if cfg.tokenizer == "lengthmax":
@@ -415,9 +414,8 @@ def _check_up_to_date(
     note(f"preparing the text again, to see whether {out_dir} is up to date")
     with lock_folder(out_dir), closing(ShardWriter(out_dir, state, cfg.shard_tokens, ".comparison")) as writer:
         _write_dataset(cfg, readers, tokenizer, writer)
-        if not tokenizers_match(stored_tokenizer, writer.tokenizer()) or _content_of(meta) != _content_of(
-            state["meta"]
-        ):
+        has_same_shards = _content_of(meta) == _content_of(state["meta"])
+        if not (has_same_shards and tokenizers_match(stored_tokenizer, writer.tokenizer())):
             raise _holds_another_dataset(out_dir)
         stored |= current  # Next time the answer is quick.
         write_meta(out_dir, meta)
@@ -434,9 +432,8 @@ def _state_to_continue(cfg: Settings, out_dir: Path, new: State) -> State:
     is_same_command = all(interrupted.get(key) == new.get(key) for key in ("format", "fingerprints", "versions"))
     was_moving_in = is_same_command and "meta" in interrupted
     if not cfg.overwrite:
-        if not was_moving_in and any(
-            DATASET_FILE.fullmatch(path.name) or path.name == "train.bin" for path in out_dir.iterdir()
-        ):
+        has_shards = any(DATASET_FILE.fullmatch(path.name) or path.name == "train.bin" for path in out_dir.iterdir())
+        if has_shards and not was_moving_in:
             raise _holds_another_dataset(out_dir)
         if interrupted and not is_same_command:
             raise UserError(
@@ -482,14 +479,9 @@ def _print_next_commands(cfg: Settings, out_dir: Path) -> None:
     """Text that was prepared with a model's tokenizer is meant for fine-tuning that model."""
     run_dir = Path("out") / out_dir.resolve().name
     model = Path(cfg.tokenizer).expanduser()
-    is_model = model.suffix == ".pt" or any(
-        (model / name).is_file() for name in ("latest.pt", "best.pt", "ckpt.pt", "config.json")
-    )
-    if (
-        cfg.tokenizer in vocabulary.TRAINABLE
-        or find_dataset(cfg.tokenizer)
-        or not (is_model or hub_repo(cfg.tokenizer))
-    ):
+    is_model_folder = any((model / name).is_file() for name in ("latest.pt", "best.pt", "ckpt.pt", "config.json"))
+    is_model = is_model_folder or model.suffix == ".pt" or hub_repo(cfg.tokenizer)
+    if cfg.tokenizer in vocabulary.TRAINABLE or find_dataset(cfg.tokenizer) or not is_model:
         print(f"to train: {command('train', f'--dataset={out_dir}', f'--out_dir={run_dir}', '--budget_minutes=3')}")
         return
     if run_dir.resolve() in (model.resolve(), model.resolve().parent):

@@ -141,7 +141,9 @@ def simple_text(record: Record, asked: Fields, labels: list[str]) -> str | None:
         if path in paths or path in labels:
             continue
         if asked.text:
-            is_harmless = path.rpartition(".")[2].lower() not in ("label", "weight")  # These may say to leave it out.
+            may_say_to_skip = path.rpartition(".")[2].lower() in ("label", "weight")
+            may_be_asked_for = "," in path  # The flag was split at its commas.
+            is_harmless = not may_say_to_skip and not may_be_asked_for
         else:
             is_short = len(str(value)) < 300 and not str(value).rstrip().endswith(("?", "\uff1f"))
             is_harmless = bool(NOT_FOR_TRAINING.search(path) or (TAG.search(path) and is_short))

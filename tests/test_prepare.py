@@ -443,7 +443,9 @@ def test_by_default_a_long_text_gives_pieces_from_across_it_and_not_its_end(prep
 @pytest.mark.parametrize("settings", [{}, {"val_fraction": 0.1}], ids=str)
 @pytest.mark.parametrize("kind", ["pasted twice", "the same ending"])
 def test_copies_of_held_out_text_are_left_out_of_training(prepared, tmp_path, kind, settings):
-    documents = [prose(4000) * 2] if kind == "pasted twice" else [prose(900, n) + prose(2000, 9) for n in range(4)]
+    documents = [prose(500, 1) + prose(4000) * 2]
+    if kind == "the same ending":
+        documents = [prose(400 * n, n) + prose(2000, 9) for n in range(1, 5)]
     train, val, summary = prepared(input=write_text(tmp_path / "a.txt", documents), **settings)
     trained_on = "|".join(train)
     assert not any(piece[start : start + 300] in trained_on for piece in val for start in range(len(piece) - 299))
@@ -488,7 +490,7 @@ def test_a_stale_dataset_is_never_called_up_to_date_and_stays_whole(tmp_path, ch
     configs = [tmp_path / "mine.py"] if "read uses" in change else []
     command = {"input": tmp_path / "in", "out_dir": tmp_path / "d"}
     edits = {"a misreading": ("parts/documents.py", "piece.rstrip()\n", "piece.rstrip().lower()\n")}
-    edits["the tokenizer's code"] = ("parts/vocabulary.py", "split_digits=True", "split_digits=False")
+    edits["the tokenizer's code"] = ("parts/vocabulary.py", 'model_type="bpe"', 'model_type="unigram"')
     file, old, new = edits.get(change, ("model.py", "import math\n", "import math\n"))
     run("prepare.py", *configs, root=fork_with(tmp_path, [(old, new)], file), **command)
     before = snapshot(tmp_path / "d") | {".lock": None}

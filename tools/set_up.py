@@ -33,6 +33,7 @@ def check_machine() -> None:
         )
     if platform.system() == "Darwin" and int(platform.mac_ver()[0].split(".")[0]) < 14:
         print("torch has no wheel for macOS 13 or earlier after 2.11. To install that one, run: make PINS=")
+        print("wrenlm will then use the CPU, because that torch can miscalculate on Apple's GPUs.")
 
 
 def mend_venv() -> None:

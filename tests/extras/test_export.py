@@ -300,10 +300,11 @@ def test_a_transformers_folder_is_fine_tuned_or_refused_by_name(runs, dataset, c
     tokens = torch.randint(384, (1, 96))
     torch.testing.assert_close(load_model(str(folder))[0].logits(tokens), theirs(tokens).logits, atol=1e-4, rtol=0)
     run("prepare.py", input=corpus, tokenizer=folder, out_dir=tmp_path / "data")
-    settings = {"max_iters": 20, "block_size": 32, "warmup_iters": 0, "eval_interval": 10, "eval_iters": 1}
+    settings = {"max_iters": 20, "block_size": 32, "warmup_iters": 0, "eval_interval": 10}
     run("train.py", init_from=folder, dataset=tmp_path / "data", out_dir=tmp_path / "run", **settings)
-    before = json.loads(run("evaluate.py", "--json", ckpt=folder, dataset=tmp_path / "data").out)["loss"]
-    assert before > column(tmp_path / "run", "val_loss")[0] > column(tmp_path / "run", "val_loss")[1]
+    before = json.loads(run("evaluate.py", "--json", ckpt=folder, dataset=tmp_path / "data", block_size=32).out)["loss"]
+    losses = column(tmp_path / "run", "val_loss")
+    assert losses[0] == pytest.approx(before, abs=0.01) and losses[1] < losses[0]
     config = json.loads((folder / "config.json").read_text())
     for change, word in (({"rope_parameters": {"rope_type": "yarn"}}, "rope_scaling"), ({"model_type": "t5"}, "t5")):
         (folder / "config.json").write_text(json.dumps(config | change))

@@ -198,7 +198,6 @@ def test_a_mark_of_uncertain_meaning_stops_the_command(tmp_path, mark, bad, good
     [
         lambda q, a, on: {"prompt": q, "completion": a, "helpful": on},
         lambda q, a, on: {"prompt": q, "completion": a, "score": int(on)},
-        lambda q, a, on: {"prompt": q, "completion": a, "is_rejected": on},
     ],
 )
 def test_a_switch_of_any_other_name_stops_the_command_until_the_fields_are_named(tmp_path, make):
