@@ -1,4 +1,4 @@
-"""Training a tokenizer on a sample of text."""
+"""Trains a tokenizer on a sample of text, and chooses its vocabulary size."""
 
 import io
 import json
@@ -14,24 +14,28 @@ from parts.errors import UserError
 from parts.tokenizer import MAX_VOCAB, SPACE_MARK, Characters, SentencePiece, Tokenizer
 
 TRAINABLE = ("bpe", "char", "lengthmax")
-FIXED_IDS = 259  # unknown, boundary, end and the 256 bytes
+FIXED_IDS = 259  # Every BPE vocabulary has the unknown, boundary and end tokens, and the 256 bytes.
 MIN_VOCAB = FIXED_IDS + 2
-_SIZES = (8192, 4096, 2048, 1024, 512, 384, 320)  # twice as many again gained a small model next to nothing
+_VOCAB_SIZES = (8192, 4096, 2048, 1024, 512, 384, 320)  # A small model gained almost nothing from 16,384.
 _SHARE_OF_CHARACTERS = 0.75  # Single characters get at most this share of the ids, so that some remain for merges.
-_COUNTED_CHARS = 2_000_000
+_COUNTED_CHARS = 2_000_000  # Token frequencies are estimated from about this much text.
 
 
 def sized_to_text(train: Callable[[list[str], int], Tokenizer], sample: list[str], text_chars: float) -> Tokenizer:
-    """The largest vocabulary in which half of the pieces occur often enough, in the whole text, to be learnt.
+    """Train the largest vocabulary in which half of the tokens occur often enough in the whole text to be learnt.
 
-    From 2 MB on, that is 15 times. Less text is repeated more, and its rare pieces get memorised, so 200 KB needs 30.
-    These figures are measured. The vocabulary always keeps room for the text's own characters.
+    From 2 MB on, a token must occur 15 times. A smaller text is trained on for more epochs, so its rare tokens get
+    memorised, and 200 KB needs 30 times. These figures are measured. There is always room for the text's characters.
     """
-    counted = sample[:: 1 + sum(map(len, sample)) // _COUNTED_CHARS]
-    scale = text_chars / max(1, sum(map(len, counted)))  # from the counted text to the whole
+    stride = 1 + sum(map(len, sample)) // _COUNTED_CHARS
+    counted = sample[::stride]
+    scale = text_chars / max(1, sum(map(len, counted)))  # It turns a count in `counted` into one in the whole text.
     often_enough = 15 * max(1, 2e6 / text_chars) ** 0.3
+
+    # The sizes are tried from the largest down, until the median token is common enough.
     smallest = _size_for_characters("".join(counted))
-    for size in [*(size for size in _SIZES if size > smallest), smallest]:
+    larger_sizes = [size for size in _VOCAB_SIZES if size > smallest]
+    for size in [*larger_sizes, smallest]:
         tokenizer = train(sample, size)
         counts = np.zeros(tokenizer.vocab_size, np.int64)
         for text in counted:
@@ -58,7 +62,7 @@ def _size_for_characters(text: str) -> int:
 
 
 def train_bpe(sample: list[str], vocab_size: int) -> Tokenizer:
-    # sentencepiece is given each word once, with its count: faster than the text, and no line is too long for it.
+    # sentencepiece gets each word once, with its count. That is faster than the raw text, and no line is too long.
     words: Counter[str] = Counter()
     for text in sample:
         words.update(re.findall(f" {{0,64}}[^ \t\0{SPACE_MARK}]{{1,128}}", text))
@@ -66,16 +70,22 @@ def train_bpe(sample: list[str], vocab_size: int) -> Tokenizer:
     for word, count in words.items():
         for letter in word.lstrip(" "):
             letters[letter] += count
-    # It insists on an id for every character that it sees. Those too rare, or too many, are left to the bytes.
-    floor, room = sum(letters.values()) / 10**6, int((vocab_size - FIXED_IDS) * _SHARE_OF_CHARACTERS)
-    kept = {letter for letter, count in letters.most_common(room) if count > floor}
-    blank_out = dict.fromkeys(map(ord, set(letters) - kept), " ")
 
-    def row(word: str, count: int) -> str:
-        word = word.translate(blank_out).removeprefix(" ").rstrip(" ")  # it puts one space back in front
+    # sentencepiece gives an id to every character that it sees. So the characters that are too rare, or for which
+    # there is no room, are replaced by spaces here. The tokenizer spells them in bytes.
+    min_count = sum(letters.values()) / 10**6
+    max_letters = int((vocab_size - FIXED_IDS) * _SHARE_OF_CHARACTERS)
+    kept = {letter for letter, count in letters.most_common(max_letters) if count > min_count}
+    rare_to_space = dict.fromkeys(map(ord, set(letters) - kept), " ")
+
+    def tsv_row(word: str, count: int) -> str:
+        # sentencepiece adds one space in front of each word, so one is removed here.
+        word = word.translate(rare_to_space).removeprefix(" ").rstrip(" ")
         return f"{word or ' '}\t{count}"
 
-    rows = (row(word, count) for word, count in (words or {" ": 1}).items())
+    if not words:  # sentencepiece needs at least one row.
+        words[" "] = 1
+    rows = (tsv_row(word, count) for word, count in words.items())
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=rows,

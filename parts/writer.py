@@ -1,4 +1,4 @@
-"""Building a dataset in a hidden folder, which can be taken up again, and moving it into place once it is whole."""
+"""Writes a dataset into a hidden folder, where an interrupted run can resume, and moves it into place when done."""
 
 import hashlib
 import json
@@ -26,6 +26,7 @@ UNFINISHED = ".partial"
 DATASET_FILE = re.compile(
     r"(train|val)_\d{5,}\.(bin|replies)|tokenizer\.model|(meta|characters|lengthmax|huggingface|numbers)\.json"
 )
+_REPLY_ROW_BYTES = 4 * 8  # A row of a .replies file holds four int64 values.
 
 
 class Counts(TypedDict):
@@ -47,7 +48,7 @@ class ShardEntry(TypedDict, total=False):
     domain: str
     tokens: int
     crc32: int
-    replies: int  # rows of the .replies file beside it, in a dataset of conversations
+    replies: int  # In a dataset of conversations, this counts the rows of the .replies file beside the shard.
 
 
 class Meta(TypedDict):
@@ -66,31 +67,31 @@ class Meta(TypedDict):
     read: dict[str, list[dict]]
     versions: dict[str, str]
     replies: dict[str, int]  # the checksum of each .replies file
-    val_is_training_text: bool  # with --val_fraction=0
+    val_is_training_text: bool  # It is true with --val_fraction=0.
 
 
 class Place(TypedDict):
-    """A point in the input from which reading can go on."""
+    """A position in the input from which reading can resume."""
 
     bookmark: Bookmark | None
-    chars: int  # before it
-    document: list[int]  # the hashes of the document that it lies in
-    offset: int  # within that document
-    copies: list[int]  # of validation text, left out so far: how many, and their characters
+    chars: int  # the number of characters before this position
+    document: list[int]  # the hashes of the document that this position lies in
+    offset: int  # the number of that document's characters before this position
+    copies: list[int]  # the number of copies of validation text left out so far, and their total length
 
 
 class State(TypedDict, total=False):
-    """All that continuing needs. The keys appear in this order as the work goes on."""
+    """Everything that a resume needs. The keys are added in this order as the work goes on."""
 
     format: int
-    fingerprints: dict[str, str]  # of the command: its settings, and its whole recipe
+    fingerprints: dict[str, str]  # hashes of the command's settings and of its whole recipe
     versions: dict[str, str]  # the commit of each hf: input
     shards: list[ShardEntry]
     domains: dict[str, Domain]
     train_tokens: int
     tokenizer: str
-    read: dict[str, list[dict]]  # for input and val_input
-    hold_out: dict  # a HoldOut, which is empty if validation text is given
+    read: dict[str, list[dict]]  # how the files of --input and of --val_input were read
+    hold_out: dict  # the fields of a HoldOut, or nothing if validation text is given
     recall_fraction: float
     surveyed_chars: int
     with_validation: list[int]  # the input's files that hold a validation split
@@ -107,18 +108,19 @@ def unfinished_state(out_dir: Path) -> State:
 
 
 class ShardWriter:
-    """Each split of each domain has shards of its own."""
+    """Appends tokens to shard files. Each split of each domain has its own shards."""
 
     def __init__(self, out_dir: Path, state: State, shard_tokens: int, folder_name: str = UNFINISHED) -> None:
-        """`state` is that of an interrupted run, or a new one."""
+        """`state` is either new or the saved state of an interrupted run."""
         self.out_dir = out_dir
         self.folder = out_dir / folder_name
         self.state = state
         self.shard_tokens = shard_tokens
-        self.files: dict[tuple[str, str], tuple[IO[bytes], ShardEntry]] = {}  # the open shard of a split and domain
+        # These two hold the open files and their shards' entries, by (split, domain).
+        self.files: dict[tuple[str, str], tuple[IO[bytes], ShardEntry]] = {}
         self.reply_files: dict[tuple[str, str], tuple[IO[bytes], ShardEntry]] = {}
         self.finished_a_shard = False
-        if "place" not in state:
+        if "place" not in state:  # There is nothing to resume from.
             shutil.rmtree(self.folder, ignore_errors=True)
             self.folder.mkdir()
 
@@ -132,24 +134,31 @@ class ShardWriter:
         return load_tokenizer(kind, (self.folder / FILE_NAMES[kind]).read_bytes())
 
     def resume(self) -> Tokenizer:
-        """Cut each file back to the saved state, and open those that are not full."""
+        """Truncate each file to its length in the saved state, and reopen those that are not full."""
         tokenizer = self.tokenizer()
         for shard in self.state["shards"]:
+            key = (shard["split"], shard["domain"])
             path = self.folder / shard["file"]
             os.truncate(path, shard["tokens"] * token_type(tokenizer.vocab_size).itemsize)
             if "replies" in shard:
-                os.truncate(path.with_suffix(".replies"), shard["replies"] * 4 * 8)
-                self.reply_files[shard["split"], shard["domain"]] = open(path.with_suffix(".replies"), "ab"), shard  # noqa: SIM115
+                replies_path = path.with_suffix(".replies")
+                os.truncate(replies_path, shard["replies"] * _REPLY_ROW_BYTES)
+                self.reply_files[key] = open(replies_path, "ab"), shard  # noqa: SIM115
             if shard["tokens"] < self.shard_tokens:
-                self.files[shard["split"], shard["domain"]] = open(path, "ab"), shard  # noqa: SIM115
+                self.files[key] = open(path, "ab"), shard  # noqa: SIM115
         return tokenizer
 
     def add(self, split: str, chunk: Chunk, encoded: Encoded) -> None:
-        domains, key, tokens = self.state["domains"], (split, chunk.domain), encoded.tokens
+        """Append one tokenized chunk to the shards of its split and domain."""
+        key = (split, chunk.domain)
+        tokens = encoded.tokens
+        domains = self.state["domains"]
         if chunk.domain not in domains:
-            nothing = Counts(documents=0, tokens=0, bytes=0)
-            domains[chunk.domain] = Domain(train=nothing.copy(), val=nothing.copy(), fingerprint="")
+            zeros = Counts(documents=0, tokens=0, bytes=0)
+            domains[chunk.domain] = Domain(train=zeros.copy(), val=zeros.copy(), fingerprint="")
             check_domain_count(len(domains))
+
+        # The replies are listed before the counts grow, because they need the position at which the chunk starts.
         counts = _counts(domains[chunk.domain], split)
         if encoded.replies:
             self._add_replies(key, counts["tokens"], encoded)
@@ -158,10 +167,13 @@ class ShardWriter:
         counts["bytes"] += len(chunk.text.encode())
         if split == "train":
             self.state["train_tokens"] += len(tokens)
+
+        # The tokens fill the open shard, and the rest go into a new one.
         while len(tokens):
             file, shard = self.files.get(key) or self._start_shard(*key)
             room = self.shard_tokens - shard["tokens"]
-            part, tokens = tokens[:room], tokens[room:]
+            part = tokens[:room]
+            tokens = tokens[room:]
             file.write(part.data)
             shard["tokens"] += len(part)
             if shard["tokens"] == self.shard_tokens:
@@ -171,11 +183,12 @@ class ShardWriter:
                 self.finished_a_shard = True
 
     def _add_replies(self, key: tuple[str, str], start: int, encoded: Encoded) -> None:
-        """All the replies of a split and domain are listed beside its first shard."""
+        """One file lists all the replies of a split and domain. It lies beside their first shard."""
         if key not in self.reply_files:
-            shard = self._start_shard(*key)[1]
+            _, shard = self._start_shard(*key)
             shard["replies"] = 0
-            self.reply_files[key] = open((self.folder / shard["file"]).with_suffix(".replies"), "wb"), shard  # noqa: SIM115
+            path = (self.folder / shard["file"]).with_suffix(".replies")
+            self.reply_files[key] = open(path, "wb"), shard  # noqa: SIM115
         file, shard = self.reply_files[key]
         file.write(np.array([(start, *reply) for reply in encoded.replies], "<i8").data)
         shard["replies"] += len(encoded.replies)
@@ -187,8 +200,12 @@ class ShardWriter:
         self.files[split, domain] = open(self.folder / shard["file"], "wb"), shard  # noqa: SIM115
         return self.files[split, domain]
 
+    def _open_files(self) -> list[IO[bytes]]:
+        return [file for file, _ in [*self.files.values(), *self.reply_files.values()]]
+
     def save_state(self) -> None:
-        for file, _ in [*self.files.values(), *self.reply_files.values()]:
+        # The tokens must reach the disk before the state that counts them.
+        for file in self._open_files():
             _sync(file)
         with replacing(self.folder / "state.json") as file:
             file.write(json.dumps(self.state).encode())
@@ -203,21 +220,28 @@ class ShardWriter:
         )
 
     def seal(self, tokenizer: Tokenizer) -> None:
-        """Work out meta.json."""
-        for file, _ in [*self.files.values(), *self.reply_files.values()]:
+        """Close the shards, compute the content of meta.json, and save it in the state."""
+        for file in self._open_files():
             _sync(file)
             file.close()
-        self.files, self.reply_files = {}, {}
-        dtype, used = token_type(tokenizer.vocab_size), np.zeros(tokenizer.vocab_size, bool)
+        self.files = {}
+        self.reply_files = {}
+
+        # One pass over the shards gives their checksums, and shows which ids occur.
+        dtype = token_type(tokenizer.vocab_size)
+        used = np.zeros(tokenizer.vocab_size, bool)  # (V,)
         for shard in self.state["shards"]:
             shard["crc32"] = 0
             for block in _blocks_of(self.folder / shard["file"]):
                 shard["crc32"] = zlib.crc32(block, shard["crc32"])
                 used[np.frombuffer(block, dtype)] = True
+
+        # Each domain gets a hash of its shards, and an excerpt of its training text.
         domains = dict(sorted(self.state["domains"].items()))
         for name, domain in domains.items():
             domain["fingerprint"] = _fingerprint_of(self.folder, self.state["shards"], name)
             domain["begins"] = tokenizer.decode(self._first_ids(name, dtype))
+
         reply_lists = [name for shard in self.state["shards"] for name in _files_of(shard)[1:]]
         self.state["meta"] = {
             "format": FORMAT,
@@ -239,12 +263,16 @@ class ShardWriter:
 
     def _first_ids(self, domain: str, dtype: np.dtype) -> list[int]:
         shards = [shard for shard in self.state["shards"] if shard["domain"] == domain and shard["split"] == "train"]
-        return np.fromfile(self.folder / shards[0]["file"], dtype, count=60).tolist() if shards else []
+        if not shards:
+            return []
+        return np.fromfile(self.folder / shards[0]["file"], dtype, count=60).tolist()
 
     def publish(self) -> Meta:
-        """Replace the earlier dataset, if any. After a kill half-way, running this again completes it."""
+        """Move the dataset into place, over any earlier one. If this is interrupted, a second call completes it."""
         meta = self.state["meta"]
         names = {name for shard in meta["shards"] for name in _files_of(shard)} | {FILE_NAMES[meta["tokenizer"]]}
+
+        # meta.json is deleted first and written last, so that a half-replaced folder never looks like a dataset.
         (self.out_dir / "meta.json").unlink(missing_ok=True)
         for old in self.out_dir.iterdir():
             if DATASET_FILE.fullmatch(old.name) and old.name not in names:
@@ -257,10 +285,11 @@ class ShardWriter:
         return meta
 
     def close(self) -> None:
-        """Delete the folder, unless a later command can continue from it."""
-        for file, _ in [*self.files.values(), *self.reply_files.values()]:
+        """Close the files and delete the hidden folder, unless a later command can resume from it."""
+        for file in self._open_files():
             file.close()
-        if self.folder.name != UNFINISHED or not (self.folder / "state.json").exists():
+        can_resume = self.folder.name == UNFINISHED and (self.folder / "state.json").exists()
+        if not can_resume:
             shutil.rmtree(self.folder, ignore_errors=True)
 
 
@@ -279,13 +308,14 @@ def _sync(file: IO[bytes]) -> None:
 
 
 def check_content(folder: Path, meta: Meta) -> None:
-    """Read every shard of a finished dataset, and compare it with what was written."""
+    """Read every shard of a finished dataset, and compare its hash with the one in meta.json."""
     for name, domain in meta["domains"].items():
         if _fingerprint_of(folder, meta["shards"], name) != domain["fingerprint"]:
             raise UserError(f"a shard in {folder} is damaged: its checksum differs. Prepare it again with --overwrite.")
 
 
 def _fingerprint_of(folder: Path, shards: list[ShardEntry], domain: str) -> str:
+    """A hash of the domain's training shards, followed by a hash of its validation shards."""
     digests = {split: hashlib.sha256() for split in SPLITS}
     for shard in shards:
         if shard["domain"] == domain:
@@ -305,7 +335,11 @@ def hash_files(prefix: str, paths: list[Path]) -> str:
 
 
 def _files_of(shard: ShardEntry) -> list[str]:
-    return [shard["file"], shard["file"].replace(".bin", ".replies")] if "replies" in shard else [shard["file"]]
+    """The name of the shard's file, and then that of its .replies file if it has one."""
+    names = [shard["file"]]
+    if "replies" in shard:
+        names.append(shard["file"].replace(".bin", ".replies"))
+    return names
 
 
 def _blocks_of(path: Path) -> Iterator[bytes]:
