@@ -51,12 +51,12 @@ Group = list[LoggedRun]
 
 
 def read_runs(paths: list[str], x_key: str, y_keys: Collection[str]) -> list[LoggedRun]:
-    """Runs go by their folders' names, unless two are the same."""
+    """Each run is named after its folder. If two folders have the same name, all runs are named by their paths."""
     folders = {path: Path(path).expanduser() for path in paths}
     names = [folder.resolve().name for folder in folders.values()]
     if len(set(names)) < len(names):
         names = list(folders)
-    names = [printable(name).encode(errors="backslashreplace").decode() for name in names]  # a name may not be UTF-8
+    names = [printable(name).encode(errors="backslashreplace").decode() for name in names]  # A name may not be UTF-8.
     return [_read_run(name, folder, x_key, y_keys) for name, folder in zip(names, folders.values(), strict=True)]
 
 
@@ -65,32 +65,38 @@ def _read_run(name: str, folder: Path, x_key: str, y_keys: Collection[str]) -> L
     file = folder / "metrics.jsonl"
     if not file.is_file():
         raise UserError(f"there is no {file}. Name the out_dir of a run.")
+
+    # Collect the (x, y) points of each metric, the last values, and the line with the lowest validation loss.
     pairs: dict[str, array] = defaultdict(lambda: array("d"))
     last: dict[str, float] = {}
     best: dict[str, float] = {}
-    least_x = 1 if x_key == "flops" else 0  # a fine-tune's step 0 has no place on a logarithmic axis
+    min_x = 1 if x_key == "flops" else 0  # A fine-tune's step 0 has 0 FLOPs, which a log axis cannot show.
     for record in _records(file):
         last |= record
         if record.get("val_loss", math.inf) < best.get("val_loss", math.inf):
             best = record
         for key in y_keys:
-            if key in record and record.get(x_key, -1) >= least_x:
+            if key in record and record.get(x_key, -1) >= min_x:
                 pairs[key].extend((record[x_key], record[key]))
     if not last:
         raise UserError(f"{file} has no logged step yet.")
     if x_key not in last:
         raise UserError(f"{file} has no {x_key}, which older runs did not log. Leave it out, or choose another --x.")
     curves = {key: _curve(np.frombuffer(values).reshape(-1, 2)) for key, values in pairs.items()}
-    config = (folder / "config.py").read_text("utf-8", "replace") if (folder / "config.py").is_file() else ""
+
+    # config.py has the settings. Its comments record the tokenizer and the validation text.
+    config_file = folder / "config.py"
+    config = config_file.read_text("utf-8", "replace") if config_file.is_file() else ""
     versions = _code_versions(folder)
     comments = dict(re.findall(r"(?m)^# ([\w ]+): (.*)", config))
     if "tokenizer" in comments:
         versions["tokenizer"] = comments["tokenizer"][:8]
     settings = _settings_in(config)
-    # An earlier release did not record which text it scored. These settings decided that.
-    deciding = ["dataset", "curriculum"] + (
-        ["eval_iters", "batch_size", "block_size"] if settings.get("eval_iters") else []
-    )
+
+    # An earlier release did not record its validation text. For such a run, the settings that chose it are compared.
+    deciding = ["dataset", "curriculum"]
+    if settings.get("eval_iters"):
+        deciding += ["eval_iters", "batch_size", "block_size"]
     validation = comments.get("validation") or repr([settings.get(key) for key in deciding])
     not_given = set(comments.get("not given", "").split())
     return LoggedRun(name, folder, settings, versions, not_given, validation, curves, last, best)
@@ -102,14 +108,14 @@ def _records(file: Path) -> Iterator[dict[str, float]]:
         for line in lines:
             try:
                 record = json.loads(line)
-            except ValueError:  # a line that is still being written
+            except ValueError:  # The run may still be writing this line.
                 continue
             if isinstance(record, dict):
                 yield {key: v for key, v in record.items() if isinstance(v, int | float) and math.isfinite(v)}
 
 
 def _settings_in(config: str) -> dict[str, object]:
-    """RUN/config.py is read and not run."""
+    """Parse the settings in the text of RUN/config.py, without executing it."""
     settings = {}
     for key, value in re.findall(r"(?m)^(\w+) = (.*)", config):
         if key not in _NAMES_ONLY:
@@ -119,12 +125,13 @@ def _settings_in(config: str) -> dict[str, object]:
 
 
 def _code_versions(folder: Path) -> dict[str, str]:
-    """RUN/code/ has a folder for the start, and one for each resume with other code. Comments do not count."""
+    """A short hash of each source file that the run used. Comments do not change it."""
+    # RUN/code/ has a folder for the start, and one for each resume with other code.
     versions: dict[str, list[bytes]] = defaultdict(list)
     for file in sorted(folder.glob("code/*/**/*.py")):
         try:
             version = ast.dump(ast.parse(file.read_bytes())).encode()
-        except (SyntaxError, ValueError):  # written for a newer Python, or damaged
+        except (SyntaxError, ValueError):  # The file is damaged, or was written for a newer Python.
             version = file.read_bytes()
         name = "/".join(file.relative_to(folder).parts[2:])
         if version not in versions[name]:
@@ -132,15 +139,20 @@ def _code_versions(folder: Path) -> dict[str, str]:
     return {name: hashlib.sha256(b"".join(texts)).hexdigest()[:6] for name, texts in versions.items()}
 
 
-def _curve(points: np.ndarray) -> Curve:  # (N, 2)
-    starts = np.linspace(0, len(points), min(_CURVE_POINTS, len(points)), endpoint=False).astype(int)
-    x, mean = np.add.reduceat(points, starts).T / np.diff(starts, append=len(points))
-    x[-1] = points[-1, 0]  # so that the curve ends where the run does
-    return Curve(x, mean, np.minimum.reduceat(points[:, 1], starts), np.maximum.reduceat(points[:, 1], starts))
+def _curve(points: np.ndarray) -> Curve:
+    """Reduce `points` (N, 2) to at most _CURVE_POINTS bins of consecutive points."""
+    bins = min(_CURVE_POINTS, len(points))
+    starts = np.linspace(0, len(points), bins, endpoint=False).astype(int)  # (bins,)
+    sizes = np.diff(starts, append=len(points))  # (bins,)
+    x, mean = np.add.reduceat(points, starts).T / sizes
+    x[-1] = points[-1, 0]  # The curve ends where the run does.
+    low = np.minimum.reduceat(points[:, 1], starts)
+    high = np.maximum.reduceat(points[:, 1], starts)
+    return Curve(x, mean, low, high)
 
 
 def tokenizers_differ(runs: list[LoggedRun]) -> bool:
-    """Of an older run's tokenizer, only the size is known."""
+    """An older run did not record its tokenizer's hash, so then the vocabulary sizes are compared."""
     fingerprints = {run.versions.get("tokenizer") for run in runs}
     sizes = {run.settings.get("vocab_size") for run in runs}
     return len(fingerprints - {None}) > 1 or (None in fingerprints and len(sizes - {None}) > 1)
@@ -174,13 +186,13 @@ def _is_same_experiment(one: LoggedRun, other: LoggedRun) -> bool:
 
 
 def _different_settings(one: LoggedRun, other: LoggedRun) -> set[str]:
-    """A budget chooses by the clock, so its choices differ even between seeds. They do not count."""
+    """Settings that a budget chose are ignored. They depend on timing, so they differ even between seeds."""
     keys = (one.settings.keys() | other.settings.keys()) - (one.not_given & other.not_given) - {"seed"}
     return {key for key in keys if one.settings.get(key) != other.settings.get(key)}
 
 
 def group_name(group: Group) -> str:
-    """As a shell would abbreviate the names: small_seed{1,2,3}."""
+    """The runs' names, abbreviated as in a shell: small_seed{1,2,3}."""
     names = [run.name for run in group]
     if len(names) == 1:
         return names[0]
@@ -220,6 +232,7 @@ def _table(groups: list[Group]) -> str:
         bits = _format_mean(_best_values(group, "val_bits_per_byte"))
         rows.append([group_name(group), loss, bits, *_compare(group, ranked, metric)])
 
+    # Align the columns. The names get whatever width the other columns leave.
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     widths[0] = min(widths[0], _WIDTH - sum(width + 2 for width in widths[1:]))
     lines = []
@@ -232,7 +245,7 @@ def _table(groups: list[Group]) -> str:
 
 
 def _best_values(group: Group, metric: str) -> np.ndarray:
-    """Infinite for a run that has not been evaluated yet."""
+    """The metric at each run's best evaluation. It is infinite for a run that has not been evaluated yet."""
     return np.array([run.best.get(metric, math.inf) for run in group])
 
 
@@ -254,10 +267,11 @@ def _compare(group: Group, ranked: list[Group], metric: str) -> tuple[str, str]:
     if min(len(values), len(best)) < 2:
         return f"+{difference:.4f}", "needs 2 seeds"
 
+    # The test pools the variance of the two groups.
     degrees_of_freedom = len(values) + len(best) - 2
     variance = (values.var() * len(values) + best.var() * len(best)) / degrees_of_freedom
     standard_error = math.sqrt(variance * (1 / len(values) + 1 / len(best)))
-    # The more groups there are, the more chances luck has, so each must show stronger evidence.
+    # More comparisons give more chances of a false alarm, so the threshold is divided among them (Bonferroni).
     is_clear = p_value(difference, standard_error, degrees_of_freedom) < _FALSE_ALARMS / (len(ranked) - 1)
     return f"+{difference:.4f} ± {standard_error:.4f}", "worse" if is_clear else "within noise"
 
@@ -278,8 +292,14 @@ def _is_finished(run: LoggedRun) -> bool:
 def _describe(group: Group, runs: list[LoggedRun]) -> str:
     """The group's mean size and cost, and the settings and files in which it differs from other runs."""
     facts = []
-    forms = {"parameters": "{:,.0f} parameters", "step": "{:,.0f} steps", "tokens": "{:,.0f} tokens"}
-    for key, form in (forms | {"flops": "{:.2e} FLOPs", "seconds": "{:,.1f} s"}).items():
+    forms = {
+        "parameters": "{:,.0f} parameters",
+        "step": "{:,.0f} steps",
+        "tokens": "{:,.0f} tokens",
+        "flops": "{:.2e} FLOPs",
+        "seconds": "{:,.1f} s",
+    }
+    for key, form in forms.items():
         if all(key in run.last for run in group):
             facts.append(form.format(np.mean([run.last[key] for run in group])))
     lines = [", ".join(facts), " ".join(_differences(group[0], runs))]
@@ -288,6 +308,7 @@ def _describe(group: Group, runs: list[LoggedRun]) -> str:
 
 
 def _differences(run: LoggedRun, runs: list[LoggedRun]) -> list[str]:
+    """What sets the run apart from the others: settings as KEY=VALUE, and files as NAME@HASH."""
     keys = {key for other in runs if other.settings for key in _different_settings(run, other)}
     found = []
     for key, value in run.settings.items():

@@ -59,7 +59,7 @@ def _best_device() -> str:
 
 
 def _why_no_gpu() -> str:
-    """Empty unless the machine has NVIDIA's driver and torch cannot use it."""
+    """Explain why torch cannot use this machine's NVIDIA driver. The result is empty if there is no such problem."""
     if torch.cuda.is_available() or not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return ""
     query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
@@ -93,11 +93,13 @@ def _check_kernels(device: torch.device) -> None:
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:  # without these instructions bf16 is many times slower than fp32
+    else:  # Without these instructions, bf16 is many times slower than fp32.
         native_bf16 = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
     if name == "auto":
-        name = "bfloat16" if native_bf16 else "float16" if device.type == "cuda" else "float32"
-    elif name == "bfloat16" and not native_bf16:
+        if native_bf16:
+            return torch.bfloat16
+        return torch.float16 if device.type == "cuda" else torch.float32
+    if name == "bfloat16" and not native_bf16:
         note(f"bfloat16 may be very slow on this {device.type} device; --dtype=auto picks what it runs well")
     return getattr(torch, name)
 
@@ -109,7 +111,7 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 
 def seed_dropout(device: torch.device, *keys: int) -> None:
-    """Seeded afresh for each step, dropout has no state to save, and nothing between steps can disturb it."""
+    """Dropout is seeded anew for each step, so it has no state to save, and nothing between steps can disturb it."""
     seed = hash(keys) % 2**32
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
@@ -129,22 +131,28 @@ def should_compile(setting: bool | str, flops: float, device: torch.device) -> b
 
 @contextmanager
 def compiler_fallback(insist: bool) -> Iterator[None]:
-    """Turns the compiler's failure into a note, or if the user asked for compiling into a short error."""
+    """Turn a failure of torch.compile into a note. If the user asked for compiling, it becomes a short error."""
     try:
         yield
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        problem = f"torch.compile failed ({(str(error).strip() or repr(error)).splitlines()[0]})"
+        message = str(error).strip() or repr(error)
+        problem = f"torch.compile failed ({message.splitlines()[0]})"
         if insist:
             raise UserError(f"{problem}. Install what it lacks, or pass --compile=False.") from None
         note(f"{problem}; going on without it")
 
 
 def peak_flops(device: torch.device) -> float:
-    """In 16 bits; 0 if it is not known."""
-    words = f"{torch.cuda.get_device_name(device)} ".replace("-", " ") if device.type == "cuda" else ""
-    return next((1e12 * peak for part, peak in _PEAK_TFLOPS.items() if f"{part} " in words), 0)
+    """The device's peak FLOP/s in 16 bits, or 0 if it is not known."""
+    if device.type != "cuda":
+        return 0
+    name = f"{torch.cuda.get_device_name(device)} ".replace("-", " ")
+    for part, tflops in _PEAK_TFLOPS.items():
+        if f"{part} " in name:  # The space keeps an A1000 from matching A100.
+            return 1e12 * tflops
+    return 0
 
 
 def total_memory(device: torch.device) -> float:
@@ -157,18 +165,20 @@ def total_memory(device: torch.device) -> float:
 
 
 def peak_memory(device: torch.device) -> int | None:
-    """In bytes: tensors on a GPU, the whole process elsewhere."""
+    """The most bytes used so far: by tensors on a CUDA GPU, and otherwise by the whole process."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":
         return None
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
 
 
 def keep_freed_memory(keep: bool) -> None:
-    """Whether glibc keeps large freed blocks. If it does not, each step faults them in again, but none lies idle."""
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+    """Set whether glibc keeps large freed blocks. That saves page faults in each step, but holds idle memory."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    if mallopt:
         mallopt(-4, 0 if keep else 65536)  # M_MMAP_MAX
         mallopt(-1, 2**30 if keep else 2**17)  # M_TRIM_THRESHOLD

@@ -119,12 +119,14 @@ def join_ranks(device: torch.device, timeout_minutes: float) -> World:
 def _store_of_this_attempt() -> dist.Store:
     """torchrun's store outlives a restart, and dead processes' addresses in it would hang the new ones.
 
-    So all agree on a fresh prefix: each asks under a random name, which no stale answer can have.
+    So the ranks agree on a new key prefix. Each asks rank 0 for it under a random name, which no stale answer has.
     """
     store, rank, size = next(dist.rendezvous("env://"))
     if rank == 0:
         # After a timeout, NCCL's process group leaves this key outside any prefix. It would abort the new attempt too.
         store.delete_key("exception_dump")
+
+    # Rank 0's random name is the prefix. Rank 0 keeps answering until every rank has joined.
     name = uuid.uuid4().hex
     if rank > 0:
         store.set(f"asks/{rank}", name)
@@ -132,7 +134,8 @@ def _store_of_this_attempt() -> dist.Store:
     store.add(f"joined/{name}", 1)
     while rank == 0 and store.add(f"joined/{name}", 0) < size:
         for other in range(1, size):
-            store.set(f"answer/{store.get(f'asks/{other}').decode()}", name)
+            asker = store.get(f"asks/{other}").decode()
+            store.set(f"answer/{asker}", name)
         time.sleep(0.01)
     return dist.PrefixStore(name, store)
 
@@ -150,14 +153,16 @@ def launch_time() -> float:
 
 
 def first_to_fail(explained: bool) -> bool:
-    """Whether this process should print its error: not if it only repeats, or follows from, another's."""
+    """Whether this rank should print its error. It should not if the error repeats, or follows from, another rank's."""
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return True
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    address = os.environ["MASTER_ADDR"]
+    port = int(os.environ["MASTER_PORT"])
     with suppress(RuntimeError):
         store = dist.TCPStore(address, port, timeout=timedelta(seconds=3))
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        # The counter holds the number of explained errors, including this one.
         if store.add(f"wrenlm/errors/{attempt}", int(explained)) > explained:
-            time.sleep(1)  # torchrun kills everyone once one exits, so let the first finish speaking
+            time.sleep(1)  # torchrun kills all ranks once one exits, so give the first rank time to print.
             return False
     return True
