@@ -140,7 +140,7 @@ class Context:
 
 
 class Candidates(NamedTuple):
-    """For a sampled softmax: the N token ids whose logits are computed, in place of all V."""
+    """For a sampled softmax: the N token ids whose logits are computed, in place of all V. Plain training has none."""
 
     ids: Tensor  # (N,) every target of the batch, and other ids drawn at random
     chances: Tensor  # (N,) the probability that each of those ids had of being chosen
@@ -148,7 +148,8 @@ class Candidates(NamedTuple):
 
     def estimate_full_loss(self, loss: Tensor) -> Tensor:  # (B, T) -> (B, T)
         """Turn the cross-entropy over the candidates into an estimate of that over the whole vocabulary."""
-        # Every candidate's exp(logit) was divided by its chance. For the target, which is always there, undo that.
+        # Every candidate's exp(logit) was divided by its chance. For the target, which is always there, undo that:
+        # full loss = log(1 + (exp(loss) - 1) / chance). The form below does not overflow.
         target_chances = self.chances[self.labels.clamp(min=0)]
         return loss + ((1 - 1 / target_chances) * (-loss).expm1()).log1p()
 
@@ -269,7 +270,7 @@ class Attention(nn.Module):
             self.k_norm = nn.RMSNorm(head_dim, config.norm_eps)
 
     def project(self, x: Tensor, ctx: Context) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values from one matmul, each (B, T, its heads, D)."""
+        """Queries, keys and values from one matmul, each (B, T, its heads, D). Variants override this, and use ctx."""
         return self.qkv(x).unflatten(-1, (sum(self.heads), -1)).split(self.heads, dim=2)
 
     def forward(self, x: Tensor, ctx: Context) -> Tensor:  # (B, T, C) -> (B, T, C)
@@ -299,7 +300,7 @@ class MLP(nn.Module):
         self.out = linear(hidden, config.n_embd, config.out_std)
 
     def units(self, x: Tensor, ctx: Context) -> Tensor:  # (B, T, C) -> (B, T, hidden)
-        """The hidden activations."""
+        """The hidden activations. Variants override this, and use ctx."""
         gate, up = self.gate_up(x).chunk(2, dim=-1)
         return F.silu(gate) * up
 

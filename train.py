@@ -1,9 +1,9 @@
 """Train a language model on prepared text. Running the same command again continues the run.
 
-python train.py --dataset=mine --out_dir=out/mine --budget_minutes=3
-python train.py --out_dir=out/mine --budget_minutes=20 --resume
-python train.py --init_from=out/mine --dataset=chats --out_dir=out/chat
-torchrun --nproc_per_node=8 train.py config/42M.py
+python train.py --dataset=mine --out_dir=out/mine --budget_minutes=3     # a new run
+python train.py --out_dir=out/mine --budget_minutes=20 --resume          # change a setting: 20 minutes in all
+python train.py --init_from=out/mine --dataset=chats --out_dir=out/chat  # a fine-tune
+torchrun --nproc_per_node=8 train.py config/42M.py                       # eight GPUs
 """
 
 import math
@@ -42,6 +42,7 @@ from parts.settings import build_config, check_settings, read_command, resolve_s
 class Settings(RunSettings, LogSettings, ModelConfig):
     # The model
     variants: Shape[list | str] = ""  # files in variants/ that change the model, such as moe,mtp
+    head_start: bool = False  # start from weights that know which tokens are alike, and how to copy from the context
     # Data
     dataset: dict | str = "stdlib"  # a name under data/, a path or hf:OWNER/NAME; or a mix, as {name: weight}
     curriculum: list = field(default_factory=list)  # mixes in turn, each (end as a fraction of the run, {name: weight})
@@ -49,7 +50,7 @@ class Settings(RunSettings, LogSettings, ModelConfig):
     text_field: str = ""  # only for hf: streams: the column that holds the text; detected if not given
     stride: Count = 0  # tokens between the starts of training rows; 0 is block_size, and less makes rows overlap
     shift_windows: bool = False  # cut the text into rows at different offsets in each epoch
-    batch_size: Count = 16  # rows in a micro-batch
+    batch_size: Count = 16  # rows in a micro-batch; the rows of a step are divided among however many GPUs there are
     gradient_accumulation_steps: Count = 1  # micro-batches per step, in total: with 8 GPUs, 16 means 2 on each
     seed: Count = 1337  # for the initial weights, the order of the data, and dropout
     # Schedule
@@ -159,15 +160,22 @@ def autocast(device: torch.device, cfg: Settings) -> torch.autocast:
     return torch.autocast(device.type, dtype, cache_enabled=False)
 
 
-def set_up_model(cfg: Settings, data: Data, base: Checkpoint | None) -> tuple[Transformer, nn.Module, float]:
+def set_up_model(
+    cfg: Settings, data: Data, base: Checkpoint | None, is_new_run: bool
+) -> tuple[Transformer, nn.Module, float]:
     """Return the model, the wrapped `net` that training calls, and the FLOPs per token. `base` is for a fine-tune."""
     world = data.world
     forward = partial(forward_batch, cfg=cfg)
+    # Set data.micro_batch_rows to what fits in memory. A function that is given vars(cfg) only reads it.
     memory.fit_micro_batches(vars(cfg), data)
 
     # Rank 0 makes the initial weights. Both DDP and FSDP then copy them to the other ranks.
     torch.manual_seed(cfg.seed)
     model = build_initial_model(vars(cfg), base, world)
+    if cfg.head_start and is_new_run:
+        from extras.head_start import give_head_start
+
+        world.on_main(partial(give_head_start, model, data))
     if 0 < cfg.sampled_softmax < cfg.vocab_size:
         from extras.sampled_softmax import candidate_sampler
 
@@ -184,7 +192,8 @@ def set_up_model(cfg: Settings, data: Data, base: Checkpoint | None) -> tuple[Tr
     else:
         net = model.to(world.device)
     if world.is_distributed:
-        # DDP regroups the gradients after its first pass, which changes their rounding. This keeps a resume exact.
+        # DDP rebuilds its gradient buckets after its first pass, which changes the rounding. So make a throwaway
+        # pass now, and a resumed run will round exactly as an unbroken one does.
         timing.forward_backward(net, forward, data.example(1), autocast(world.device, cfg))
 
     # Compiling takes a minute or more, which only a long run earns back. On auto, a failure is not an error.
@@ -201,7 +210,7 @@ def set_up_model(cfg: Settings, data: Data, base: Checkpoint | None) -> tuple[Tr
 def measure_step(cfg: Settings, corpus: Corpus, seconds: float) -> timing.StepCost:
     """Time a throwaway model for about `seconds`. A budget calls this for each model that it considers."""
     data = Data(corpus, cfg)
-    model, net, flops_per_token = set_up_model(cfg, data, base=None)
+    model, net, flops_per_token = set_up_model(cfg, data, base=None, is_new_run=False)
     optimizer = build_optimizer(model, cfg)
     forward = partial(forward_batch, cfg=cfg)
     step_seconds = timing.time_steps(net, optimizer, forward, data, autocast(data.world.device, cfg), seconds)
@@ -251,9 +260,9 @@ def main() -> None:
         return world.leave()
 
     # The model and the optimizer. The scaler is only for float16, whose small gradients would round to zero.
-    model, net, progress.flops_per_token = set_up_model(cfg, data, run.base)
+    model, net, progress.flops_per_token = set_up_model(cfg, data, run.base, is_new_run=not run.saved)
     optimizer = build_optimizer(model, cfg)
-    optimizers.remember_options(optimizer)
+    optimizers.remember_options(optimizer)  # A resume can then tell which options of a group you have edited.
     is_float16 = devices.choose_dtype(cfg.dtype, world.device) == torch.float16
     scaler = torch.amp.GradScaler(world.device.type, enabled=is_float16)
     describe_run(vars(cfg), data, run, model)
@@ -291,15 +300,16 @@ def main() -> None:
             "data": data.state(progress.step),  # fingerprints, so that a resume notices different data
             "probe": model.probe(),  # a few logits, so that loading notices an edited model
             "model_settings": list(asdict(model.config)),
-            "followed": cfg.auto_settings,
+            "followed": cfg.auto_settings,  # the settings that followed from others, because they were left on auto
         }
 
-    def evaluate_log_and_save() -> None:
+    def evaluate_log_and_save(log: Log) -> None:
+        """Do what is due after a step. Every rank calls this, but only rank 0 prints and writes."""
         # A fine-tune also evaluates its base model, at step 0, as the val_loss to beat.
         is_base_model = progress.step == 0 and cfg.init_from != "scratch"
         evaluation_is_due = progress.every(cfg.eval_interval) or is_finished() or is_base_model
         scores = {}
-        if evaluation_is_due and not progress.is_evaluated:
+        if evaluation_is_due and not progress.is_evaluated:  # A resumed run may have evaluated this step already.
             if cfg.check_causal:
                 guard.check_causal()
             scores = evaluate(model, data, cfg, run)
@@ -318,7 +328,8 @@ def main() -> None:
                 raise log.divergence_error()
 
     with run.begin(cfg, data, checkpoint), Log(vars(cfg), run, data, model) as log:
-        evaluate_log_and_save()
+        evaluate_log_and_save(log)
+        # Ctrl-C, SIGTERM or --max_minutes requests a stop. Once all ranks have agreed to it, the run is_stopping.
         while not is_finished() and not run.is_stopping:
             started = run.clock()
 
@@ -327,8 +338,8 @@ def main() -> None:
             for group in optimizer.param_groups:
                 group["lr"] = lr * group.get("lr_scale", 1.0)
 
-            # Forward and backward over this rank's micro-batches, accumulating the gradients. Each micro-batch is
-            # weighted by its number of targets, so that the result is the mean over all targets of the step.
+            # Forward and backward over this rank's micro-batches, accumulating the gradients. A micro-batch's
+            # weight is its share of all the step's targets, times the number of ranks, which DDP then divides by.
             batches = data.batches(progress.step)
             loss_weights, target_count = data.loss_weights(batches)
             devices.seed_dropout(world.device, cfg.seed, progress.step, world.rank)
@@ -353,7 +364,7 @@ def main() -> None:
             means = world.mean(metrics)
             run.stop.is_agreed = means.pop("stop") > 0
 
-            # Update the weights, unless the loss or a gradient is not finite.
+            # Update the weights, unless the loss or a gradient is not finite. This is scaler.step() for every dtype.
             is_finite = math.isfinite(means["loss"]) and math.isfinite(means["grad_norm"])
             if is_finite:
                 optimizer.step()
@@ -370,7 +381,7 @@ def main() -> None:
                 vars(cfg).update(budget.correct_length(vars(cfg)))
 
             log.record_step(means | {"lr": lr}, seconds=run.clock() - started)
-            evaluate_log_and_save()
+            evaluate_log_and_save(log)
 
         # If a stop interrupted the last evaluation, the next command repeats it and finishes the run.
         finished = is_finished() and progress.is_evaluated

@@ -22,6 +22,7 @@ _DEFAULT_VAL_CHARS = 1500  # By default, a short text holds out this many charac
 _MIN_PIECE_CHARS = 350  # A piece of a long text is at least this long, so that its copies can be found.
 _MAX_PIECES = 16
 _RECALL_CHARS = 100_000  # If nothing is held out, this many characters of the training text serve as validation.
+_RARE_DOMAIN_CHARS = 20_000  # A domain's documents are listed, however late they come, until it has this much text.
 _LISTED = 20_000  # The survey lists this many documents. With more, chance alone holds out about the right amount.
 _PASSAGE_CHARS = 256  # Copies are found by passages of this length. A shorter match may be a stock phrase.
 _MOST_PASSAGES = 2**21
@@ -281,7 +282,7 @@ class Survey:
         """Add `chars` to the sizes of the chunk's document and of its domain."""
         # The first documents are all listed. A later one is listed only if it is long or its domain is rare.
         is_early = self.documents <= _LISTED
-        is_rare = self._domain_chars[chunk.domain] < _LISTED
+        is_rare = self._domain_chars[chunk.domain] < _RARE_DOMAIN_CHARS
         is_long = chars > CHUNK_CHARS / 2 - 1
         if chunk.first and (is_early or is_rare or is_long):
             self._listed.append(entry)

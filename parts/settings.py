@@ -123,6 +123,8 @@ def check_settings(values: Values) -> None:
             raise ValueError("the steps after lr_decay_iters would have a rate of 0. Give --lr_decay_iters=auto")
     if values["sampled_softmax"] and values["curriculum"]:
         raise ValueError("sampled_softmax needs one mix of the data, and a curriculum changes it. Leave one out")
+    if values["head_start"] and values["init_from"] != "scratch":
+        raise ValueError("head_start would overwrite the weights that init_from brings. Leave one out")
     if all(values[key] for key in BUDGETS):
         raise ValueError("give either budget_minutes or budget_flops")
 

@@ -52,3 +52,14 @@ def test_links_between_the_pages_lead_somewhere():
         for target, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text()):
             headings = re.findall("^#+ (.*)", (page.parent / target).read_text(errors="ignore"), re.MULTILINE)
             assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, target)
+
+
+@pytest.mark.slow
+def test_the_tour_runs_from_text_to_an_attention_picture(fork, corpus):
+    tour = fork / "docs" / "tour.py"
+    source = tour.read_text().replace('TEXT = ""', f"TEXT = {str(corpus)!r}")
+    checks = "assert weights.shape == (len(ids), len(ids)) and torch.allclose(weights.sum(1), torch.ones(len(ids)))\n"
+    tour.write_text(source + checks)
+    assert "def volume(width," in shell("MPLBACKEND=agg python -m docs.tour", fork)
+    for name in ("loss.png", "attention.png"):
+        assert (fork / "out" / "tour" / name).read_bytes().startswith(b"\x89PNG")

@@ -84,6 +84,7 @@ def test_the_core_alone_prepares_trains_resumes_fine_tunes_and_samples(core, cor
 
 ASKS_FOR = {
     "budget": ("train.py", {"budget_flops": 1e9}),
+    "head_start": ("train.py", {"head_start": True}),
     "muon": ("train.py", {"optimizer": "muon"}),
     "sampled_softmax": ("train.py", {"sampled_softmax": 64}),
     "trackers": ("train.py", {"tensorboard_log": True}),
@@ -99,9 +100,13 @@ ASKS_FOR = {
 
 
 @pytest.mark.parametrize("extra", ASKS_FOR)
-def test_a_setting_that_needs_a_missing_extra_names_it(core, corpus, dataset, trained, extra):
+def test_a_setting_that_needs_a_missing_extra_names_it(core, corpus, dataset, trained, extra, tmp_path):
     script, settings = ASKS_FOR[extra]
-    usual = {"train.py": {"dataset": dataset}, "sample.py": {"ckpt": trained}, "prepare.py": {"input": corpus}}
+    usual = {
+        "train.py": {"dataset": dataset, "out_dir": tmp_path},
+        "sample.py": {"ckpt": trained},
+        "prepare.py": {"input": corpus},
+    }
     Process(script, root=core, **usual[script] | settings).is_refused(f"extras/{extra}", "missing")
 
 

@@ -65,6 +65,7 @@ def choose(s: Situation) -> Values:
         tokens = _trained_tokens(values, s)
         values |= recipe.batch_settings(tokens, values["block_size"], s.given, s.text, _limits(values, s))
         values |= _regularisation(values, s) | s.given
+        values |= {"head_start": _gets_head_start(values, s)} | s.given
         values |= _optimizer(values, s) | s.given
         values["eval_interval"] = math.ceil(values["max_iters"] / evaluation_count(values, s))
 
@@ -240,6 +241,11 @@ def _regularisation(values: Values, s: Situation) -> Values:
     }
 
 
+def _gets_head_start(values: Values, s: Situation) -> bool:
+    """A budget in FLOPs is for comparing edits, and a head start would favour the stock attention."""
+    return "budget_minutes" in s.given and not values["tie_embeddings"] and has_extra("head_start")
+
+
 def _optimizer(values: Values, s: Situation) -> Values:
     steps = values["max_iters"]
     width = values["n_embd"]
@@ -259,7 +265,15 @@ def _optimizer(values: Values, s: Situation) -> Values:
 
     # These were measured at width 96. Longer runs want lower rates (Bjorck et al., 2024) and more momentum.
     length_factor = (500 / max(250, steps)) ** 0.3
-    learning_rate = two_digits(0.035 * length_factor * (96 / max(96, width)) ** 0.5)
+    learning_rate = 0.035 * length_factor * (96 / max(96, width)) ** 0.5
+    muon_lr = 0.022 * length_factor
+    # After a head start, the embedding and the head have less to learn, and the blocks can learn faster. But on text
+    # that is repeated, the higher rate for the embedding still wins (measured).
+    if values["head_start"]:
+        epochs = epochs_of(values, s)
+        learning_rate *= float(np.interp(epochs, (2, 5), (0.4, 1)))
+        muon_lr *= float(np.interp(epochs, (2, 5), (1.35, 1)))
+    learning_rate = two_digits(learning_rate)
     users_factor = s.given.get("learning_rate", learning_rate) / learning_rate  # A given rate scales Muon's too.
     if steps < 1000:
         momentum = 0.85
@@ -269,7 +283,7 @@ def _optimizer(values: Values, s: Situation) -> Values:
         momentum = 0.95
     return chosen | {
         "learning_rate": learning_rate,
-        "muon_lr": two_digits(0.022 * length_factor * users_factor),
+        "muon_lr": two_digits(muon_lr * users_factor),
         "muon_momentum": momentum,
         "muon_split": True,
         "beta1": 0.6 if steps < 3000 else 0.8,

@@ -26,7 +26,8 @@ def model_folder(name: str, patterns: list[str], wanted: str = "checkpoint") -> 
     try:
         return Path(hub.snapshot_download(repo, allow_patterns=patterns))
     except Exception as error:
-        reason = f"{type(error).__name__}: {str(error).strip().partition('\n')[0][:200]}"
+        first_line = str(error).strip().partition("\n")[0]
+        reason = f"{type(error).__name__}: {first_line[:200]}"
         raise UserError(
             f"there is no file or folder {name}, and it cannot be fetched from Hugging Face ({reason}). "
             "Check the name and the connection."

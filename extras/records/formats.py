@@ -250,9 +250,10 @@ def table_records(file: InputFile, header_line: int | None, quotes: bool | None)
 
         # The first row is the header. In a table without one, the columns are named 1, 2, 3 and so on.
         if row and not header and header_line != 0:
-            for index, name in enumerate(row):
-                suffix = " (again)" if name in row[:index] else ""
-                header.append(name.strip() + suffix)
+            for name in map(str.strip, row):
+                while name in header:  # Columns of the same name would overwrite each other.
+                    name += " (again)"
+                header.append(name)
             continue
         if row and not header:
             header = [str(index + 1) for index in range(len(row))]

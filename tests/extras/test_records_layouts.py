@@ -267,3 +267,8 @@ def test_a_field_that_only_sounds_like_a_mark_is_named_and_not_obeyed(tmp_path, 
     path = save(tmp_path, [{"messages": messages(q, a, mask=True), "deleted": True} for q, a in PAIRS])
     assert [chunk.learnt for chunk in Reader(str(path), Reading()).chunks()] == [()] * len(PAIRS)
     assert "not used: messages.mask, deleted" in capsys.readouterr().err
+
+
+def test_columns_of_the_same_name_are_all_kept(tmp_path):
+    (tmp_path / "a.csv").write_text("text, text,text\n" + "".join(f"a{n},b{n},c{n}\n" for n in range(5)))
+    assert read(tmp_path / "a.csv", read=lambda record: " ".join(record.values()))[0] == "a0 b0 c0"
