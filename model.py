@@ -51,7 +51,7 @@ class ModelConfig:
     activation_checkpointing: Free[bool] = False  # recompute each block in the backward pass, to save memory
     head_dim: Shape[Count] = AUTO  # width of an attention head; auto is n_embd / n_head
     qkv_bias: Shape[bool] = False  # biases on queries, keys and values, as in Qwen2
-    rope_scaling: Shape[list[float]] = field(default_factory=list)  # Llama 3's: factor, low, high, original context
+    rope_scaling: Shape[list[float]] = field(default_factory=list)  # Llama 3's: factor, low and high turns, context
     out_std: Recipe[Amount] = AUTO  # init_std for the layers that write to the residual stream; auto is GPT-2's rule
     max_context: Shape[Count] = AUTO  # longest input; auto is block_size, or in a fine-tune the base model's context
 
@@ -143,12 +143,12 @@ class Candidates(NamedTuple):
     """For a sampled softmax: the N token ids whose logits are computed, in place of all V. Plain training has none."""
 
     ids: Tensor  # (N,) every target of the batch, and other ids drawn at random
-    chances: Tensor  # (N,) the probability that each of those ids had of being chosen
+    chances: Tensor  # (N,) the probability that each of those ids has of being a candidate in any batch
     labels: Tensor  # (B, T) where each target stands in `ids`
 
     def estimate_full_loss(self, loss: Tensor) -> Tensor:  # (B, T) -> (B, T)
         """Turn the cross-entropy over the candidates into an estimate of that over the whole vocabulary."""
-        # Every candidate's exp(logit) was divided by its chance. For the target, which is always there, undo that:
+        # Every candidate's exp(logit) was divided by its chance. Undo that for the token's own target:
         # full loss = log(1 + (exp(loss) - 1) / chance). The form below does not overflow.
         target_chances = self.chances[self.labels.clamp(min=0)]
         return loss + ((1 - 1 / target_chances) * (-loss).expm1()).log1p()
@@ -187,7 +187,7 @@ class Rotary(nn.Module):
     def reset_parameters(self) -> None:
         tokens_per_radian = self.config.rope_theta ** (torch.arange(0, self.dim, 2) / self.dim)  # (D/2,)
         if self.config.rope_scaling:
-            # Llama 3 reaches a longer context by slowing down the pairs that turned only a few times in its first one.
+            # Llama 3 reaches a longer context by slowing down the pairs that turn rarely in its original one.
             factor, low, high, original_context = self.config.rope_scaling
             turns = original_context / (2 * math.pi * tokens_per_radian)
             unscaled = ((turns - low) / (high - low)).clamp(0, 1)  # 1 keeps a pair's speed, 0 divides it by `factor`

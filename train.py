@@ -14,8 +14,11 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Literal
 
-# By default, torch's idle CPU threads spin, which is very slow beside other programs. This must precede `import torch`.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# By default, torch's idle CPU threads spin for milliseconds, which makes training very slow beside other programs.
+# So let them sleep, on Linux after a short spin. This must come before `import torch`.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 import torch
 from torch import Tensor, nn
@@ -42,7 +45,9 @@ from parts.settings import build_config, check_settings, read_command, resolve_s
 class Settings(RunSettings, LogSettings, ModelConfig):
     # The model
     variants: Shape[list | str] = ""  # files in variants/ that change the model, such as moe,mtp
-    head_start: bool = False  # start from weights that know which tokens are alike, and how to copy from the context
+    head_start: bool = (
+        False  # compute better initial weights from counts of the training text; see extras/head_start.py
+    )
     # Data
     dataset: dict | str = "stdlib"  # a name under data/, a path or hf:OWNER/NAME; or a mix, as {name: weight}
     curriculum: list = field(default_factory=list)  # mixes in turn, each (end as a fraction of the run, {name: weight})
@@ -50,7 +55,7 @@ class Settings(RunSettings, LogSettings, ModelConfig):
     text_field: str = ""  # only for hf: streams: the column that holds the text; detected if not given
     stride: Count = 0  # tokens between the starts of training rows; 0 is block_size, and less makes rows overlap
     shift_windows: bool = False  # cut the text into rows at different offsets in each epoch
-    batch_size: Count = 16  # rows in a micro-batch; the rows of a step are divided among however many GPUs there are
+    batch_size: Count = 16  # rows in a micro-batch; a step has this times the next setting, divided among all the GPUs
     gradient_accumulation_steps: Count = 1  # micro-batches per step, in total: with 8 GPUs, 16 means 2 on each
     seed: Count = 1337  # for the initial weights, the order of the data, and dropout
     # Schedule
@@ -236,10 +241,10 @@ def evaluate(model: Transformer, data: Data, cfg: Settings, run: Run) -> dict[st
 def main() -> None:
     # Settings, ranks and data. A rank is one of the processes that torchrun starts, one for each GPU.
     # Later sources of settings override earlier ones: defaults, the checkpoint, config files, flags.
-    given, launch = read_command(Settings)
+    given, launch = read_command(Settings)  # what the command gives, and the few settings that are needed at once
     world = join_ranks(devices.choose_device(launch.device), launch.timeout_minutes)
     run = Run(launch, world)  # This looks in out_dir for a checkpoint to continue from.
-    settings, corpus = resolve_settings(Settings, given, run)
+    settings, corpus = resolve_settings(Settings, given, run)  # a dict of all the settings, and the opened datasets
     budget = None
     if settings["budget_minutes"] or settings["budget_flops"]:
         from extras.budget.planner import Budget
@@ -262,7 +267,7 @@ def main() -> None:
     # The model and the optimizer. The scaler is only for float16, whose small gradients would round to zero.
     model, net, progress.flops_per_token = set_up_model(cfg, data, run.base, is_new_run=not run.saved)
     optimizer = build_optimizer(model, cfg)
-    optimizers.remember_options(optimizer)  # A resume can then tell which options of a group you have edited.
+    optimizers.remember_options(optimizer)  # If you edit build_optimizer, a resume then keeps your edit.
     is_float16 = devices.choose_dtype(cfg.dtype, world.device) == torch.float16
     scaler = torch.amp.GradScaler(world.device.type, enabled=is_float16)
     describe_run(vars(cfg), data, run, model)
@@ -275,6 +280,7 @@ def main() -> None:
     # Resuming. To keep state of your own, such as an EMA of the weights, load it here and add it to checkpoint() below.
     # The data loader has no state, because the rows of a step follow from the seed and the step number.
     if run.saved:
+        # Only rank 0 has read the file. This sends each rank the state dicts that it must load.
         saved = distribute_checkpoint(run.saved, model, optimizer, vars(cfg), world)
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
@@ -313,7 +319,7 @@ def main() -> None:
             if cfg.check_causal:
                 guard.check_causal()
             scores = evaluate(model, data, cfg, run)
-        log.write_if_due(scores)
+        log.write_if_due(scores)  # With scores, this sets progress.is_evaluated until the next step.
 
         # Weights that are not finite never replace a good checkpoint.
         if progress.skipped_in_a_row >= cfg.max_skipped:
@@ -329,7 +335,7 @@ def main() -> None:
 
     with run.begin(cfg, data, checkpoint), Log(vars(cfg), run, data, model) as log:
         evaluate_log_and_save(log)
-        # Ctrl-C, SIGTERM or --max_minutes requests a stop. Once all ranks have agreed to it, the run is_stopping.
+        # Ctrl-C, SIGTERM or --max_minutes requests a stop. Setting stop.is_agreed makes is_stopping true.
         while not is_finished() and not run.is_stopping:
             started = run.clock()
 
@@ -364,17 +370,19 @@ def main() -> None:
             means = world.mean(metrics)
             run.stop.is_agreed = means.pop("stop") > 0
 
-            # Update the weights, unless the loss or a gradient is not finite. This is scaler.step() for every dtype.
+            # Update the weights, unless the loss or a gradient is not finite. This test replaces scaler.step().
             is_finite = math.isfinite(means["loss"]) and math.isfinite(means["grad_norm"])
             if is_finite:
                 optimizer.step()
             scaler.update()
+            # The scaler misses an overflow of the norm alone, so we also lower its scale ourselves.
             if not is_finite and optimizers.lower_loss_scale(scaler, means["loss"]):
                 continue  # Only float16 overflowed, so the same step is repeated with a lower scale.
             world.broadcast(model.buffers())  # If a buffer changes in training, every rank takes rank 0's.
 
             progress.count_step(data.tokens_per_step, target_count, is_finite)
             if cfg.schedule == "averaged":
+                # The optimizer's state holds a mean of the weights, which replaces them after the last step.
                 optimizers.average_weights(optimizer, progress.step, cfg.max_iters, cfg.decay_fraction)
             if budget:
                 # Once in a run, a budget adjusts max_iters to the measured speed.
@@ -394,4 +402,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    run_script(main, first_to_fail)
+    run_script(main, first_to_fail)  # If several ranks fail alike, only the first prints the error.

@@ -1,4 +1,4 @@
-"""Training speed alone and beside one busy process, with idle threads that sleep, as ours do, and that spin."""
+"""Training speed alone and beside one busy process, with idle threads that soon sleep, as ours do, or spin."""
 
 import os
 import subprocess
@@ -11,7 +11,7 @@ from bench.running import print_row, require_text, run, time_training
 from configurator import Count, configure
 from parts.errors import run_script
 
-_SPINS = {"wrenlm's": "", "OpenMP's default": "300000"}  # GOMP_SPINCOUNT overrides train.py's OMP_WAIT_POLICY.
+_SPINS = {"wrenlm's": "", "none": "0", "OpenMP's default": "300000"}  # values of GOMP_SPINCOUNT
 _MODEL = {"n_layer": 2, "n_head": 3, "n_embd": 96, "batch_size": 24, "optimizer": "muon", "device": "cpu"}
 
 

@@ -7,6 +7,7 @@ Only the initial values of the weights change. The model stays a plain transform
 The sizes of the weights below were tuned on runs of about a minute.
 """
 
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -136,8 +137,9 @@ def _clear_head_0(block: nn.Module) -> _Head:
 def _rotary_attention(block: nn.Module) -> Attention | None:
     """The block's attention, even if a variant has wrapped it, provided that it is model.py's and uses RoPE."""
     for layer in block.modules():
-        if isinstance(layer, Attention) and type(layer).forward is Attention.forward and layer.rotary:
-            return layer
+        if isinstance(layer, Attention) and type(layer).forward is Attention.forward:
+            is_usable = layer.rotary is not None and isinstance(layer.qkv, nn.Linear)
+            return layer if is_usable else None
     return None
 
 
@@ -158,12 +160,14 @@ def token_features(rows: np.ndarray, vocab_size: int, count: int) -> tuple[Tenso
     frequency = np.bincount(rows.ravel(), minlength=vocab_size) / rows.size  # (V,)
     chance = frequency[tokens] * frequency[neighbours]
     scores = np.log1p(counts / (chance * counts.sum() + 1)) * chance**0.25
-    indices = torch.from_numpy(np.stack([tokens, neighbours]))
-    shape = (vocab_size, vocab_size)
-    matrix = torch.sparse_coo_tensor(indices, torch.from_numpy(scores).float(), shape, check_invariants=False)
+    row_starts = np.searchsorted(tokens, np.arange(vocab_size + 1))
+    parts = [torch.from_numpy(array) for array in (row_starts, neighbours, scores.astype(np.float32))]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns that CSR, its fastest sparse layout, is in beta.
+        matrix = torch.sparse_csr_tensor(parts[0], parts[1], parts[2], (vocab_size, vocab_size))
 
     # A truncated SVD gives the two thin matrices whose product is closest to the scores.
-    left, strengths, right = torch.svd_lowrank(matrix.coalesce(), min(vocab_size, count + 8), niter=2)
+    left, strengths, right = torch.svd_lowrank(matrix, min(vocab_size, count + 8), niter=2)
 
     def features(vectors: Tensor) -> Tensor:
         vectors = (vectors * strengths.sqrt())[:, :count]
