@@ -45,9 +45,7 @@ from parts.settings import build_config, check_settings, read_command, resolve_s
 class Settings(RunSettings, LogSettings, ModelConfig):
     # The model
     variants: Shape[list | str] = ""  # files in variants/ that change the model, such as moe,mtp
-    head_start: bool = (
-        False  # compute better initial weights from counts of the training text; see extras/head_start.py
-    )
+    head_start: bool = False  # compute better initial weights from the training text; see extras/head_start.py
     # Data
     dataset: dict | str = "stdlib"  # a name under data/, a path or hf:OWNER/NAME; or a mix, as {name: weight}
     curriculum: list = field(default_factory=list)  # mixes in turn, each (end as a fraction of the run, {name: weight})

@@ -202,8 +202,9 @@ def test_an_edit_to_forward_batch_reaches_every_pass(dataset, tmp_path):
 
 
 def test_the_manuals_teacher_trains_and_is_logged(dataset, stock, tmp_path):
-    example = (ROOT / "docs" / "code.md").read_text().split("```python\n")[1].partition("```")[0]
-    fork = fork_with(tmp_path, [("def autocast(", f"{example}\n\ndef autocast(")], "train.py")
+    setting = ("    # Schedule\n", f"    {manual_example('teacher: str')}    # Schedule\n")
+    function = ("def autocast(", f"{manual_example('load_teacher')}\n\ndef autocast(")
+    fork = fork_with(tmp_path, [setting, function], "train.py")
     shutil.copytree(stock, fork / "out" / "teacher")
     train(dataset, tmp_path / "run", root=fork, cwd=fork, eval_iters=0)
     assert column(tmp_path / "run", "loss")[0] == pytest.approx(column(stock, "loss")[0])
@@ -345,7 +346,7 @@ def manual_example(words):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_fork_saves_and_resumes_its_own_state_by_editing_train_py_alone(dataset, tmp_path, ranks):
-    create, load, update, store = [line.partition("  #")[0] for line in manual_example("ema").splitlines()]
+    create, load, update, store = [line.partition("  #")[0] for line in manual_example("ema = ").splitlines()]
     anchors = {
         "    if run.saved:\n": f"    {create}\n",
         '        optimizer.load_state_dict(saved["optimizer"])\n': f"        {load}\n",

@@ -14,9 +14,10 @@ PAGE = (ROOT / "docs/chat.md").read_text("utf-8")
 ANSWERS = {"Who found the ball?": "The wren did.", "Who hid the hat?": "Old Tom."}
 SMALLER = {
     "prepare.py --input=text.txt": "--vocab_size=330",
-    "prepare.py --input=chats.jsonl": "--val_fraction=0.1",
+    "prepare.py --input=chats.jsonl --tokenizer=out/base --out_dir": "--val_fraction=0.1",
     "train.py --dataset": "--n_layer=2 --n_head=2 --n_embd=32 --block_size=64 --max_iters=20 --warmup_iters=2",
-    "train.py --init_from": "--max_iters=150 --warmup_iters=5 --learning_rate=0.01",
+    "train.py --init_from=out/base --dataset=chats": "--max_iters=150 --warmup_iters=5 --learning_rate=0.01",
+    "train.py --init_from=out/base --dataset=faq": "--stop_after=2",
     "train.py": "--batch_size=4 --eval_iters=2 --device=cpu --dtype=float32",
     "sample.py": "--temperature=0",
     "evaluate.py --ckpt=out/chat --tasks": "--tasks=who --task_dir=tasks",  # PIQA would be a download

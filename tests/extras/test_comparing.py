@@ -10,7 +10,7 @@ import faults
 import matplotlib.image
 import numpy as np
 import pytest
-from helpers import ROOT, TINY, Process, column, flags, fork_with, run, train, write_jsonl
+from helpers import ROOT, Process, column, flags, fork_with, run, train, write_jsonl
 from matplotlib.figure import Figure
 from test_as_a_user import shell
 
@@ -277,9 +277,11 @@ def test_reading_a_long_log_keeps_only_the_numbers_to_draw(trained, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_manuals_sweep(dataset, tmp_path):
+def test_the_manuals_example_leads_from_an_edit_to_a_verdict(dataset, tmp_path):
     loop = re.search(r"^```sh\n(for .*?)^```", (ROOT / "docs" / "training.md").read_text(), re.DOTALL | re.MULTILINE)[1]
-    shutil.copytree(dataset, tmp_path / "data" / "mine")
-    loop = loop.replace("train.py", f"{ROOT}/train.py {' '.join(flags(TINY))}").replace("plot.py", f"{ROOT}/plot.py")
-    rows = rows_of(shell(f"set -e\n{loop}", tmp_path))
+    fork = fork_with(tmp_path, [])
+    shutil.copytree(dataset, fork / "data" / "mine")
+    printed = shell("set -e\n" + loop.replace("1.5e11", "3e9"), fork)
+    rows = rows_of(printed)
     assert len(rows) == 2 and any("±" in row["behind the best"] for row in rows.values())
+    assert printed.count("model.py@") == 2
