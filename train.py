@@ -53,7 +53,7 @@ class Settings(RunSettings, LogSettings, ModelConfig):
     text_field: str = ""  # only for hf: streams: the column that holds the text; detected if not given
     stride: Count = 0  # tokens between the starts of training rows; 0 is block_size, and less makes rows overlap
     shift_windows: bool = False  # cut the text into rows at different offsets in each epoch
-    batch_size: Count = 16  # rows in a micro-batch; a step has this times the next setting, divided among all the GPUs
+    batch_size: Count = 16  # rows in a micro-batch; the GPUs divide a step's rows, even if it has one micro-batch
     gradient_accumulation_steps: Count = 1  # micro-batches per step, in total: with 8 GPUs, 16 means 2 on each
     seed: Count = 1337  # for the initial weights, the order of the data, and dropout
     # Schedule
@@ -81,7 +81,7 @@ class Settings(RunSettings, LogSettings, ModelConfig):
     max_skipped: Free[Count] = 10  # give up after this many steps in a row whose loss or gradient is not finite
     # Evaluation
     eval_interval: Free[Count] = 250  # steps between evaluations, each followed by a checkpoint; 0 is only at the end
-    eval_iters: Free[Count] = AUTO  # batches per evaluation; auto scores the same tokens in every run, and 0 scores all
+    eval_iters: Free[Count] = AUTO  # batches per evaluation; auto is a fixed 65,536 tokens, and 0 is the whole split
     patience: Free[Count] = 0  # stop early after this many evaluations without a new best val_loss; 0 never does
     check_causal: Free[bool] = True  # stop if the model sees later tokens, or decodes differently with a KV cache
     # Hardware
@@ -239,7 +239,7 @@ def evaluate(model: Transformer, data: Data, cfg: Settings, run: Run) -> dict[st
 def main() -> None:
     # Settings, ranks and data. A rank is one of the processes that torchrun starts, one for each GPU.
     # Later sources of settings override earlier ones: defaults, the checkpoint, config files, flags.
-    given, launch = read_command(Settings)  # what the command gives, and the few settings that are needed at once
+    given, launch = read_command(Settings)  # what the command gives, and from it the device and the folder
     world = join_ranks(devices.choose_device(launch.device), launch.timeout_minutes)
     run = Run(launch, world)  # This looks in out_dir for a checkpoint to continue from.
     settings, corpus = resolve_settings(Settings, given, run)  # a dict of all the settings, and the opened datasets
@@ -373,7 +373,7 @@ def main() -> None:
             if is_finite:
                 optimizer.step()
             scaler.update()
-            # The scaler misses an overflow of the norm alone, so we also lower its scale ourselves.
+            # In float16, halve the loss scale. That returns True if the loss was finite, so that a retry can succeed.
             if not is_finite and optimizers.lower_loss_scale(scaler, means["loss"]):
                 continue  # Only float16 overflowed, so the same step is repeated with a lower scale.
             world.broadcast(model.buffers())  # If a buffer changes in training, every rank takes rank 0's.

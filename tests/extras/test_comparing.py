@@ -282,6 +282,6 @@ def test_the_manuals_example_leads_from_an_edit_to_a_verdict(dataset, tmp_path):
     fork = fork_with(tmp_path, [])
     shutil.copytree(dataset, fork / "data" / "mine")
     printed = shell("set -e\n" + loop.replace("1.5e11", "3e9"), fork)
-    rows = rows_of(printed)
+    rows = rows_of(printed[re.search("^run  ", printed, re.MULTILINE).start() :])  # The runs print before the table.
     assert len(rows) == 2 and any("±" in row["behind the best"] for row in rows.values())
     assert printed.count("model.py@") == 2
