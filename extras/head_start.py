@@ -160,11 +160,14 @@ def token_features(rows: np.ndarray, vocab_size: int, count: int) -> tuple[Tenso
     frequency = np.bincount(rows.ravel(), minlength=vocab_size) / rows.size  # (V,)
     chance = frequency[tokens] * frequency[neighbours]
     scores = np.log1p(counts / (chance * counts.sum() + 1)) * chance**0.25
-    row_starts = np.searchsorted(tokens, np.arange(vocab_size + 1))
-    parts = [torch.from_numpy(array) for array in (row_starts, neighbours, scores.astype(np.float32))]
+
+    # Store the scores as a sparse matrix (V, V). The pairs are already sorted by row.
+    row_starts = torch.from_numpy(np.searchsorted(tokens, np.arange(vocab_size + 1)))
+    columns = torch.from_numpy(neighbours)
+    values = torch.from_numpy(scores).float()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that CSR, its fastest sparse layout, is in beta.
-        matrix = torch.sparse_csr_tensor(parts[0], parts[1], parts[2], (vocab_size, vocab_size))
+        matrix = torch.sparse_csr_tensor(row_starts, columns, values, (vocab_size, vocab_size))
 
     # A truncated SVD gives the two thin matrices whose product is closest to the scores.
     left, strengths, right = torch.svd_lowrank(matrix, min(vocab_size, count + 8), niter=2)

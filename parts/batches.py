@@ -16,12 +16,11 @@ from parts.distributed import World
 from parts.errors import UserError
 from parts.files import Checkpoint
 from parts.mixture import Mixture
-from parts.shards import Source, Tokens, unscored
+from parts.shards import GOLDEN_RATIO, Source, Tokens, unscored
 from parts.tokenizer import Tokenizer
 
 _SHUFFLE_BLOCK = 4096  # An epoch's order is computed in blocks of this many rows.
 _PREFETCHED_STEPS = 4
-_GOLDEN_RATIO = 0.618  # Its multiples, modulo 1, spread evenly.
 
 
 class BatchSettings(Protocol):
@@ -203,7 +202,7 @@ class Data:
             rows = order[index % _SHUFFLE_BLOCK :][: end - first]
             shift = 0
             if self.cfg.shift_windows and not self.train[source].holds_conversations:
-                shift = int(epoch * _GOLDEN_RATIO % 1 * stride)
+                shift = int(epoch * GOLDEN_RATIO % 1 * stride)
             starts.append(rows * stride + shift)
             first += len(rows)
         return self.train[source].read(np.concatenate(starts)[is_mine], self.cfg.block_size + 1)

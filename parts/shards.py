@@ -11,6 +11,7 @@ import numpy as np
 from parts.errors import UserError
 from parts.tokenizer import Tokenizer
 
+GOLDEN_RATIO = 0.618  # Its multiples, modulo 1, spread evenly.
 MEASURES_RECALL = "validation is a sample of the training text, so val_loss measures recall, and not new text"
 PAST_THE_END = -100  # This pads a last, short window. It equals unscored(0), so the model sees id 0.
 
@@ -29,7 +30,7 @@ def spread_evenly(count: int, total: int) -> np.ndarray:
     """Picks `count` numbers below `total`, one from each equal part of that range. The choice is always the same."""
     edges = np.arange(count + 1) * total // count
     # The offset within a part varies, so that the choice cannot line up with a period of the text or of its rows.
-    offsets = np.arange(count) * 0.618 % 1
+    offsets = np.arange(count) * GOLDEN_RATIO % 1
     return edges[:-1] + (offsets * np.diff(edges)).astype(np.int64)
 
 
