@@ -411,7 +411,7 @@ class Transformer(nn.Module):
             logits = self.to_logits(hidden).float()  # (B, T, V)
             labels = targets
         loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(targets)
-        correct = (logits.argmax(-1) == labels).float()
+        correct = (_argmax(logits) == labels).float()
 
         # To train on another loss, change the objective. Leave `loss` as it is, so that runs can still be compared.
         objective = loss
@@ -506,6 +506,13 @@ class Transformer(nn.Module):
         if "probe" in saved and not allow_changed_model and not model.answers_probe(saved["probe"]):
             raise ValueError(f"this model.py computes different logits from the code that wrote {path}")
         return model.eval()
+
+
+def _argmax(logits: Tensor) -> Tensor:  # (B, T, V) -> (B, T)
+    """logits.argmax(-1). On a CPU, numpy's is much faster than torch's, which would take a quarter of an evaluation."""
+    if logits.is_cpu and not torch.compiler.is_compiling():
+        return torch.from_numpy(logits.detach().numpy().argmax(-1))
+    return logits.argmax(-1)
 
 
 @contextmanager
