@@ -7,18 +7,11 @@ torchrun --nproc_per_node=8 train.py config/42M.py                       # eight
 """
 
 import math
-import os
 from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Literal
-
-# By default, torch's idle CPU threads spin for milliseconds, which makes training very slow beside other programs.
-# So let them sleep, on Linux after a short spin. This must come before `import torch`.
-if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 import torch
 from torch import Tensor, nn
@@ -41,6 +34,7 @@ from parts.settings import build_config, check_settings, read_command, resolve_s
 # Every field is a flag, such as --batch_size=32, and its comment is its --help. More flags are inherited:
 # the model's shape from model.py, out_dir and resuming from parts/run.py, and logging from parts/log.py.
 # The top of model.py explains AUTO and the types Shape, Free, Count and Amount. A Once setting is not saved.
+# parts/ does not import this file, so many of its functions read the settings from a dict, vars(cfg).
 @dataclass
 class Settings(RunSettings, LogSettings, ModelConfig):
     # The model
@@ -53,8 +47,8 @@ class Settings(RunSettings, LogSettings, ModelConfig):
     text_field: str = ""  # only for hf: streams: the column that holds the text; detected if not given
     stride: Count = 0  # tokens between the starts of training rows; 0 is block_size, and less makes rows overlap
     shift_windows: bool = False  # cut the text into rows at different offsets in each epoch
-    batch_size: Count = 16  # rows in a micro-batch; the GPUs divide a step's rows, even if it has one micro-batch
-    gradient_accumulation_steps: Count = 1  # micro-batches per step, in total: with 8 GPUs, 16 means 2 on each
+    batch_size: Count = 16  # rows in a micro-batch, each of block_size tokens
+    gradient_accumulation_steps: Count = 1  # a step has this many times batch_size rows, divided among all the GPUs
     seed: Count = 1337  # for the initial weights, the order of the data, and dropout
     # Schedule
     max_iters: Count = 2000  # optimizer steps in the run
@@ -169,8 +163,7 @@ def set_up_model(
     """Return the model, the wrapped `net` that training calls, and the FLOPs per token. `base` is for a fine-tune."""
     world = data.world
     forward = partial(forward_batch, cfg=cfg)
-    # Set data.micro_batch_rows to what fits in memory. A function that is given vars(cfg) only reads it.
-    memory.fit_micro_batches(vars(cfg), data)
+    memory.fit_micro_batches(vars(cfg), data)  # This sets data.micro_batch_rows to what fits in memory.
 
     # Rank 0 makes the initial weights. Both DDP and FSDP then copy them to the other ranks.
     torch.manual_seed(cfg.seed)
@@ -191,7 +184,7 @@ def set_up_model(
         net = model = shard_model(model, vars(cfg), world)
     elif world.is_distributed:
         net = DistributedDataParallel(model.to(world.device), gradient_as_bucket_view=True)
-        net.broadcast_buffers = False  # The loop does this after each step, for FSDP too.
+        net.broadcast_buffers = False  # The loop broadcasts the buffers itself, since FSDP needs that too.
     else:
         net = model.to(world.device)
     if world.is_distributed:
@@ -227,6 +220,7 @@ def evaluate(model: Transformer, data: Data, cfg: Settings, run: Run) -> dict[st
     for split in ("val", "train"):
         scores = Scores(data.world)
         for batch in evaluation_batches(data, split, run.progress.eval_rows):
+            # A failed read sets data.error instead of raising it, so that all ranks can stop together and save.
             if data.world.any(run.stop.is_requested or data.error):
                 run.stop.is_agreed = True
                 return {}
@@ -239,10 +233,10 @@ def evaluate(model: Transformer, data: Data, cfg: Settings, run: Run) -> dict[st
 def main() -> None:
     # Settings, ranks and data. A rank is one of the processes that torchrun starts, one for each GPU.
     # Later sources of settings override earlier ones: defaults, the checkpoint, config files, flags.
-    given, launch = read_command(Settings)  # what the command gives, and from it the device and the folder
+    given, launch = read_command(Settings)  # only what the user set; the settings that say where to run
     world = join_ranks(devices.choose_device(launch.device), launch.timeout_minutes)
     run = Run(launch, world)  # This looks in out_dir for a checkpoint to continue from.
-    settings, corpus = resolve_settings(Settings, given, run)  # a dict of all the settings, and the opened datasets
+    settings, corpus = resolve_settings(Settings, given, run)  # `given` plus the stored and default ones; the datasets
     budget = None
     if settings["budget_minutes"] or settings["budget_flops"]:
         from extras.budget.planner import Budget
@@ -253,11 +247,16 @@ def main() -> None:
     data = corpus.data_loader(cfg, run.saved)
     progress = run.progress  # The step, the tokens so far and the best val_loss. A resume restores them.
     if not run.saved and cfg.eval_iters is not AUTO:
-        progress.eval_rows = cfg.eval_iters * cfg.batch_size  # A resume keeps this, so that its losses stay comparable.
+        # This is stored, so that a resume with another batch_size is still evaluated on the same rows.
+        progress.eval_rows = cfg.eval_iters * cfg.batch_size
 
     def is_finished() -> bool:
         is_out_of_patience = 0 < cfg.patience <= progress.evaluations_since_best
         return progress.step >= cfg.max_iters or is_out_of_patience
+
+    def is_stopping() -> bool:
+        # Ctrl-C, SIGTERM or --max_minutes sets stop.is_requested on one rank, and the loop makes all ranks agree.
+        return run.stop.is_agreed or 0 < cfg.stop_after <= progress.step
 
     if run.has_nothing_to_do(cfg, is_finished()):
         return world.leave()
@@ -265,7 +264,7 @@ def main() -> None:
     # The model and the optimizer. The scaler is only for float16, whose small gradients would round to zero.
     model, net, progress.flops_per_token = set_up_model(cfg, data, run.base, is_new_run=not run.saved)
     optimizer = build_optimizer(model, cfg)
-    optimizers.remember_options(optimizer)  # If you edit build_optimizer, a resume then keeps your edit.
+    optimizers.record_options(optimizer)  # A resume compares them, to keep any that you have changed.
     is_float16 = devices.choose_dtype(cfg.dtype, world.device) == torch.float16
     scaler = torch.amp.GradScaler(world.device.type, enabled=is_float16)
     describe_run(vars(cfg), data, run, model)
@@ -317,12 +316,13 @@ def main() -> None:
             if cfg.check_causal:
                 guard.check_causal()
             scores = evaluate(model, data, cfg, run)
-        log.write_if_due(scores)  # With scores, this sets progress.is_evaluated until the next step.
+        progress.record |= scores  # This is the step's line of metrics.jsonl. is_evaluated looks for val_loss in it.
+        log.write_if_due()
 
         # Weights that are not finite never replace a good checkpoint.
         if progress.skipped_in_a_row >= cfg.max_skipped:
             raise log.divergence_error()
-        is_last_step = is_finished() or run.is_stopping
+        is_last_step = is_finished() or is_stopping()
         if scores or run.save_is_due(is_last_step):
             if guard.weights_are_finite():
                 if scores:
@@ -333,8 +333,7 @@ def main() -> None:
 
     with run.begin(cfg, data, checkpoint), Log(vars(cfg), run, data, model) as log:
         evaluate_log_and_save(log)
-        # Ctrl-C, SIGTERM or --max_minutes requests a stop. Setting stop.is_agreed makes is_stopping true.
-        while not is_finished() and not run.is_stopping:
+        while not is_finished() and not is_stopping():
             started = run.clock()
 
             # Set the learning rate.
@@ -373,9 +372,9 @@ def main() -> None:
             if is_finite:
                 optimizer.step()
             scaler.update()
-            # In float16, halve the loss scale. That returns True if the loss was finite, so that a retry can succeed.
-            if not is_finite and optimizers.lower_loss_scale(scaler, means["loss"]):
-                continue  # Only float16 overflowed, so the same step is repeated with a lower scale.
+            # If only float16's scaled gradients overflowed, repeat the same step with a lower loss scale.
+            if not is_finite and optimizers.can_retry_with_lower_scale(scaler, means["loss"]):
+                continue
             world.broadcast(model.buffers())  # If a buffer changes in training, every rank takes rank 0's.
 
             progress.count_step(data.tokens_per_step, target_count, is_finite)

@@ -1,4 +1,4 @@
-"""Training speed alone and beside one busy process, with idle threads that soon sleep, as ours do, or spin."""
+"""Training speed alone and beside one busy process, with idle threads that spin, as by default, or sleep."""
 
 import os
 import subprocess
@@ -11,8 +11,8 @@ from bench.running import print_row, require_text, run, time_training
 from configurator import Count, configure
 from parts.errors import run_script
 
-_SPINS = {"wrenlm's": "", "none": "0", "OpenMP's default": "300000"}  # values of GOMP_SPINCOUNT
-_MODEL = {"n_layer": 2, "n_head": 3, "n_embd": 96, "batch_size": 24, "optimizer": "muon", "device": "cpu"}
+_ENVIRONMENTS = {"spin": {}, "sleep": {"OMP_WAIT_POLICY": "PASSIVE"}}
+_MODEL = {"n_layer": 2, "n_head": 3, "n_embd": 96, "sampled_softmax": 1024, "optimizer": "muon", "device": "cpu"}
 
 
 @dataclass
@@ -21,12 +21,12 @@ class Settings:
     rounds: Count = 3  # runs of each case, taken in turn
 
 
-def _speed(dataset: str, spins: str, busy: bool) -> float:
-    os.environ.pop("GOMP_SPINCOUNT", None)
-    os.environ.update({"GOMP_SPINCOUNT": spins} if spins else {})
+def _speed(dataset: str, idle_threads: str, busy: bool) -> float:
+    os.environ.pop("OMP_WAIT_POLICY", None)
+    os.environ.update(_ENVIRONMENTS[idle_threads])
     with subprocess.Popen([sys.executable, "-c", f"while {busy}: pass"]) as rival:
         try:
-            return time_training(_MODEL | {"dataset": dataset, "max_iters": 24 if busy else 40}, untimed_steps=3)[0]
+            return time_training(_MODEL | {"dataset": dataset, "max_iters": 30 if busy else 150}, untimed_steps=3)[0]
         finally:
             rival.kill()
 
@@ -34,15 +34,13 @@ def _speed(dataset: str, spins: str, busy: bool) -> float:
 def main() -> None:
     cfg = configure(Settings)
     require_text(cfg.input)
-    cases = [(name, busy) for busy in (False, True) for name in _SPINS]
+    cases = [(name, busy) for busy in (False, True) for name in _ENVIRONMENTS]
     with tempfile.TemporaryDirectory() as dataset:
         run("prepare.py", input=cfg.input, out_dir=dataset)
-        rounds = [{case: _speed(dataset, _SPINS[case[0]], case[1]) for case in cases} for _ in range(cfg.rounds)]
-    print_row("spinning", "alone", "beside a busy process", header=True)
-    for name in _SPINS:
-        ratios = (
-            median(each[name, busy] / each["OpenMP's default", False] for each in rounds) for busy in (False, True)
-        )
+        rounds = [{case: _speed(dataset, *case) for case in cases} for _ in range(cfg.rounds)]
+    print_row("idle threads", "alone", "beside a busy process", header=True)
+    for name in _ENVIRONMENTS:
+        ratios = (median(each[name, busy] / each["spin", False] for each in rounds) for busy in (False, True))
         print_row(name, *(f"{ratio:.0%}" for ratio in ratios))
 
 

@@ -70,7 +70,7 @@ def describe_run(settings: Values, data: Data, run: Run, model: Transformer) -> 
     if data.rows_per_step < world.size:
         note(f"a step has only {data.rows_per_step} rows, so some of the {world.size} ranks are idle")
     if settings["fsdp"] and not world.is_distributed:
-        note("one process has nothing to shard: for fsdp, start several with torchrun")
+        note("fsdp has no effect with one process. Start several with torchrun")
     if any(source.val_is_training_text for source in data.sources):
         note(MEASURES_RECALL)
     else:
@@ -87,7 +87,7 @@ def _mention_noisy_validation(data: Data, eval_rows: int | None) -> None:
     scored = round(held_out * min(1, (eval_rows or all_rows) / all_rows))
     if scored < 2000:
         remedy = "raise --eval_iters" if scored < held_out else "prepare with a larger --val_fraction"
-        note(f"val_loss rests on about {scored:,} tokens and is noisy: {remedy}")
+        note(f"val_loss is measured on only about {scored:,} tokens and is noisy: {remedy}")
 
 
 def report_dry_run(data: Data, steps_left: int, step_seconds: float) -> None:
@@ -171,11 +171,10 @@ class Log(AbstractContextManager):
             remedy = "Tokenize it beforehand, with prepare.py --input=hf:OWNER/NAME, and keep it on a local disk."
             self._print_once("waiting", f"training spends over a fifth of its time waiting for data. {remedy}")
 
-    def write_if_due(self, scores: dict[str, float]) -> None:
-        """Add the `scores` of an evaluation to this step's line, and write the line if it is due."""
+    def write_if_due(self) -> None:
+        """Write this step's line at every log_interval, and after an evaluation or a skipped step."""
         progress = self.progress
         record = progress.record
-        record |= scores
         if not (progress.every(self.settings["log_interval"]) or progress.is_evaluated or progress.skipped_in_a_row):
             return
         self.step_times.clear()

@@ -38,7 +38,7 @@ def build_torch_optimizer(
         raise UserError(f"{name} rejects optimizer_args={arguments}: {error}") from None
 
 
-def remember_options(optimizer: Optimizer) -> None:
+def record_options(optimizer: Optimizer) -> None:
     """Store in each group the options that it was built with, for `resumed_groups`."""
     for group in optimizer.param_groups:
         group["as_built"] = {key: repr(value) for key, value in group.items() if key != "params"}
@@ -57,7 +57,7 @@ def resumed_groups(groups: list[Group], stored_groups: list[Group]) -> list[Grou
     return groups
 
 
-def lower_loss_scale(scaler: GradScaler, loss: float) -> bool:
+def can_retry_with_lower_scale(scaler: GradScaler, loss: float) -> bool:
     """After a step that was not finite, halve float16's loss scale. Returns whether to repeat the step with it."""
     if not scaler.is_enabled():
         return False

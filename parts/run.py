@@ -85,7 +85,7 @@ class Run:
         """The best val_loss so far can no longer be compared with new ones, so `begin` sets best.pt aside."""
         if self.progress.best_step < 0:
             return
-        note(f"{reason}, so the best val_loss and the patience are counted afresh")
+        note(f"{reason}, so the best val_loss and the patience are reset")
         self.progress.best_loss = math.inf
         self.progress.best_step = -1
         self.progress.evaluations_since_best = 0
@@ -235,7 +235,7 @@ class Run:
         if is_finished and self.world.on_main((self.path / "finished").exists):
             message = f"the run in {self.path} is finished at step {step}"
         elif not is_finished and 0 < cfg.stop_after <= step:
-            message = f"the run in {self.path} already stands at step {step}"
+            message = f"the run in {self.path} is already at step {step}"
         else:
             return False
         if edited := self.world.on_main(self._check_edited_code):
@@ -300,7 +300,9 @@ class Run:
                 in_the_way += [*unreadable, self.path / "metrics.jsonl", self.path / "finished"]
             for path in in_the_way:
                 if path.exists() and path.stat().st_size:
-                    raise UserError(f"{path} is not a run's, and a run would replace it. Choose another --out_dir.")
+                    raise UserError(
+                        f"{path} was not written by train.py, which would replace it. Choose another --out_dir."
+                    )
 
         self._move_aside(unreadable, "damaged, or not wrenlm's")
         (self.path / "finished").unlink(missing_ok=True)
@@ -368,11 +370,6 @@ class Run:
             note(f"moved {', '.join(file.name for file in files)} to {aside}: {reason}")
 
     # Saving.
-
-    @property
-    def is_stopping(self) -> bool:
-        """Whether the run must save and exit before it is finished."""
-        return self.stop.is_agreed or 0 < self.cfg.stop_after <= self.progress.step
 
     def save_is_due(self, is_last_step: bool) -> bool:
         """Whether to save at this step, even without an evaluation."""
