@@ -128,7 +128,7 @@ class Budget:
         affordable = self.run.progress.step + (self._seconds_left() - overhead) / times.step
         new_steps = max(round(min(affordable, max_steps)), steps + _MIN_STEPS)
         chosen = {key: value for key, value in rule.lengthen(values, new_steps, s).items() if key not in given}
-        note(f"budget: the same model goes on to step {(values | chosen)['max_iters']:,}")
+        note(f"budget: the same model continues to step {(values | chosen)['max_iters']:,}")
         note(recipe.describe_choices("budget", chosen, values))
 
         if not s.is_fine_tune:

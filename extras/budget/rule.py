@@ -38,6 +38,13 @@ class Situation:
         return self.given.get("init_from", "scratch") != "scratch"
 
     @property
+    def has_head_start(self) -> bool:
+        """A budget in FLOPs gets none: it is for comparing edits, and a head start would favour the stock attention."""
+        if "head_start" in self.given:
+            return self.given["head_start"]
+        return "budget_minutes" in self.given and not self.given.get("tie_embeddings") and has_extra("head_start")
+
+    @property
     def max_tokens(self) -> float:
         """How much training the text allows. On 200 KB, no dropout or decay made more than 8 epochs pay (measured)."""
         if "budget_flops" in self.given:  # Runs are compared at equal FLOPs, so these are spent whatever the text.
@@ -65,7 +72,7 @@ def choose(s: Situation) -> Values:
         tokens = _trained_tokens(values, s)
         values |= recipe.batch_settings(tokens, values["block_size"], s.given, s.text, _limits(values, s))
         values |= _regularisation(values, s) | s.given
-        values |= {"head_start": _gets_head_start(values, s)} | s.given
+        values |= {"head_start": s.has_head_start}
         values |= _optimizer(values, s) | s.given
         values["eval_interval"] = math.ceil(values["max_iters"] / evaluation_count(values, s))
 
@@ -86,7 +93,11 @@ def _shape(width: int, s: Situation) -> Values:
     shape = {"n_embd": width, "n_head": heads, "n_layer": max(2, round(depth))}
     shape["mlp_hidden"] = 32 * max(1, round(width * mlp_ratio / 32))
 
-    context = recipe.context_for_tokens(_trained_tokens(shape | s.given, s), s.given)
+    tokens = _trained_tokens(shape | s.given, s)
+    context = recipe.context_for_tokens(tokens, s.given)
+    # A head start's induction circuit gains from a longer context, unless the text is often repeated (measured).
+    if s.has_head_start and width >= 96 and tokens < 4 * s.text.unique_tokens:
+        context = max(context, 256)
     shape["block_size"] = int(min(max(context, s.text.min_context), s.text.max_context))
     # The plain model gets no QK-norm, because llama2.c's format has none.
     shape["qk_norm"] = width >= _WIDE and has_variant(s.given, "speedrun")
@@ -157,12 +168,15 @@ def _tokens_needed(values: Values, s: Situation) -> float:
 
     # Tokens per weight were measured for the smallest models, and rise to 20 (Hoffmann et al., 2022).
     # With a sampled softmax, or with speedrun's tables, a narrow model stays ahead for longer.
+    # With a head start, the plain model of width 128 overtakes that of width 96 much sooner.
     weights = _model_size(values)
+    is_speedrun = has_variant(s.given, "speedrun")
     if values["sampled_softmax"]:
-        per_weight = float(np.interp(weights, (3.6e5, 5.8e5, 8.5e5, 4e6), (0.8, 1.3, 9, 20)))
+        at_width_128 = 2.1 if s.has_head_start and not is_speedrun else 9
+        per_weight = float(np.interp(weights, (3.6e5, 5.8e5, 8.5e5, 4e6), (0.8, 1.3, at_width_128, 20)))
     else:
         per_weight = 1.2 * (weights / 6e5) ** 1.5
-    if has_variant(s.given, "speedrun"):
+    if is_speedrun:
         per_weight *= 2
     # By the clock, a wide model gains from using the CPU better. By FLOPs it does not (measured).
     if "budget_flops" in s.given:
@@ -241,11 +255,6 @@ def _regularisation(values: Values, s: Situation) -> Values:
     }
 
 
-def _gets_head_start(values: Values, s: Situation) -> bool:
-    """A budget in FLOPs is for comparing edits, and a head start would favour the stock attention."""
-    return "budget_minutes" in s.given and not values["tie_embeddings"] and has_extra("head_start")
-
-
 def _optimizer(values: Values, s: Situation) -> Values:
     steps = values["max_iters"]
     width = values["n_embd"]
@@ -271,7 +280,7 @@ def _optimizer(values: Values, s: Situation) -> Values:
     # that is repeated, the higher rate for the embedding still wins (measured).
     if values["head_start"]:
         epochs = epochs_of(values, s)
-        learning_rate *= float(np.interp(epochs, (2, 5), (0.4, 1)))
+        learning_rate *= float(np.interp(epochs, (2, 5), (0.5, 1)))
         muon_lr *= float(np.interp(epochs, (2, 5), (1.35, 1)))
     learning_rate = two_digits(learning_rate)
     users_factor = s.given.get("learning_rate", learning_rate) / learning_rate  # A given rate scales Muon's too.

@@ -80,6 +80,15 @@ def test_the_rule_spends_the_time_on_a_model_that_grows_with_it(speed, processes
     assert widths == sorted(widths) and widths[0] < widths[-1]
 
 
+def test_a_head_start_gets_a_longer_context_and_a_wider_model_sooner():
+    three_minutes = {"seconds": 170, "speed": 6e10, "tokens": 3e6, "budget_minutes": 3, "vocab_size": 8192}
+    with_it = settings_of(situation(**three_minutes))
+    without = settings_of(situation(**three_minutes, head_start=False))
+    assert (with_it.n_embd, with_it.block_size) == (128, 256)
+    assert (without.n_embd, without.block_size) == (96, 128)
+    assert settings_of(situation(**three_minutes | {"tokens": 1e5})).block_size == 128
+
+
 def test_a_large_budget_gets_about_twenty_tokens_a_weight():
     cfg = settings_of(situation(86_400, 3e15, processes=8))
     assert 15 < tokens_of(cfg) / (12 * cfg.n_layer * cfg.n_embd**2) < 60
