@@ -50,8 +50,10 @@ class Settings(Reading):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "float32"  # precision of the matmuls
 
     def __post_init__(self) -> None:
-        if self.batch_size < 1 or (self.input and self.dataset):
-            raise ValueError("give either --input or --dataset, and a batch_size of at least 1")
+        if self.batch_size < 1:
+            raise ValueError("batch_size must be at least 1")
+        if self.input and self.dataset:
+            raise ValueError("give either --input or --dataset")
         if isinstance(self.input, str) and self.input and _is_prepared(Path(self.input)):
             self.dataset = self.input
             self.input = ""
@@ -97,7 +99,7 @@ def _open_splits(cfg: Settings, saved: Checkpoint, tokenizer: Tokenizer) -> list
     for name in names:
         dataset_tokenizer, sources = open_dataset(name, tokenizer if name in own else None)
         if not tokenizers_match(dataset_tokenizer, tokenizer):
-            raise UserError(f"{name} has another tokenizer than the model. Give its text with --input instead.")
+            raise UserError(f"{name} and the model have different tokenizers. Give its text with --input instead.")
         note(f"scoring the {cfg.split} split of {name}")
         if cfg.split == "val" and any(source.val_is_training_text for source in sources):
             note(MEASURES_RECALL)
@@ -124,7 +126,7 @@ def _warn_if_trained_on(text: Tokens, saved: Checkpoint, tokenizer: Tokenizer) -
             trained_on += [source.train for source in sources if source.fingerprint in datasets["fingerprints"]]
     if share_found(text, trained_on) >= 0.25:
         note(
-            "warning: the model was trained on this text, or on much of it, so the score flatters it. "
+            "warning: the model was trained on this text, or on much of it, so the score is too good. "
             "Give other text, or leave out --input to score the run's validation split."
         )
 
@@ -157,7 +159,7 @@ def _score_texts(cfg: Settings, model: Transformer, texts: list[Tokens], world: 
         if tokens.holds_conversations:
             note(f"scoring the replies of {tokens.describe()}")
             if cfg.stride:
-                raise UserError("a window of conversations starts where a conversation does. Leave out --stride.")
+                raise UserError("windows of conversations cannot overlap. Leave out --stride.")
 
     # Run the model over every window, and add up the scores.
     expected_tokens = sum(tokens.scored for tokens in splits)

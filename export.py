@@ -14,9 +14,9 @@ from configurator import configure
 from extras.export import gguf_file, hf_folder, llama2c_file, with_code
 from extras.export.card import model_card
 from extras.export.common import Export, refuse
-from extras.export.reference import Proof, Reference
+from extras.export.reference import LogitCheck, Reference
 from extras.huggingface.architecture import Architecture
-from extras.huggingface.weights import Weights, expected_shape, stacks, to_hf
+from extras.huggingface.weights import Weights, expected_shape, tensor_names, to_hf
 from model import Transformer
 from parts.assembly import import_variants, variant_names
 from parts.checkpoint import model_of, open_checkpoint
@@ -44,7 +44,7 @@ class Settings:
         if not self.out:
             raise ValueError("say where the export goes, with --out=PATH")
         if self.with_code and self.format != "hf":
-            raise ValueError("only --format=hf can carry code")
+            raise ValueError("--with_code needs --format=hf")
 
 
 def _merge_variants(model: Transformer, variants: str) -> list[str]:
@@ -86,7 +86,7 @@ def _export_architecture(model: Transformer, variants: str, target: str) -> Arch
 def _export_weights(model: Transformer, architecture: Architecture, target: str) -> Weights:
     """Return the weights under Hugging Face's names. Refuse the model if a weight was added, removed or reshaped."""
     weights = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith("extra_losses.")}
-    expected = {name for name, _ in stacks(architecture)} | {"head.weight"}
+    expected = {name for name, _ in tensor_names(architecture)} | {"head.weight"}
     for name in sorted(expected | weights.keys()):
         refuse(target, {f"weights added to model.py, such as {name}": name not in expected})
         is_changed = name not in weights or weights[name].shape != expected_shape(name, architecture)
@@ -94,10 +94,10 @@ def _export_weights(model: Transformer, architecture: Architecture, target: str)
     return to_hf(weights, architecture)
 
 
-def _make_proof(cfg: Settings, model: Transformer, context: int) -> Proof:
+def _make_check(cfg: Settings, model: Transformer, context: int) -> LogitCheck:
     """For f16 and q8_0, the model also samples a text, on which the loss from rounding the weights is measured."""
     sample_length = 0 if cfg.dtype == "f32" else 128
-    return Proof(model, context, sample_length=sample_length)
+    return LogitCheck(model, context, sample_length=sample_length)
 
 
 def _write_as_known_architecture(
@@ -106,13 +106,13 @@ def _write_as_known_architecture(
     """Write and verify the files. Return a sentence on how close their logits are to the model's."""
     # Record the model's logits first, because merging the variants changes its weights.
     architecture = _export_architecture(model, variants, cfg.format)
-    proof = _make_proof(cfg, model, architecture.max_context)
+    check = _make_check(cfg, model, architecture.max_context)
 
     # Convert the weights, and check that model.py computes the same function as the target architecture.
     needed = _merge_variants(model, variants)
     refuse(cfg.format, {f"the variant {name}": name != "classic" for name in needed})
     export = Export(architecture, _export_weights(model, architecture, cfg.format), tokenizer, cfg.dtype)
-    proof.check_code(model, Reference(architecture, export.weights))
+    check.compare_code(model, Reference(architecture, export.weights))
 
     # Write the files, then read them back and compare the logits.
     _FORMATS[cfg.format].write(export, path)
@@ -123,16 +123,16 @@ def _write_as_known_architecture(
     if cfg.dtype == "f32" and written.architecture.exact_gelu != architecture.exact_gelu:
         # llama.cpp has only the tanh form of GELU, which is about as far from the exact one as f16 is from f32.
         tolerance_dtype = "f16"
-    return proof.check_logits(written.logits(proof.tokens), tolerance_dtype)
+    return check.compare_logits(written.logits(check.tokens), tolerance_dtype)
 
 
 def _write_with_code(cfg: Settings, model: Transformer, tokenizer: Tokenizer, variants: str, path: Path) -> str:
     import_optional("transformers", "--with_code")
-    proof = _make_proof(cfg, model, model.config.max_context)
+    check = _make_check(cfg, model, model.config.max_context)
     needed = _merge_variants(model, variants)
     with_code.write(model, needed, tokenizer, cfg.dtype, path)
-    written_logits = with_code.logits_elsewhere(path, proof.tokens)
-    return proof.check_logits(written_logits, cfg.dtype)
+    written_logits = with_code.logits_in_fresh_process(path, check.tokens)
+    return check.compare_logits(written_logits, cfg.dtype)
 
 
 def _belongs_to_run_or_dataset(target: Path, out: Path) -> bool:

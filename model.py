@@ -18,12 +18,12 @@ from torch.utils.checkpoint import checkpoint
 AUTO: Any = None  # the default of a setting that is computed from other settings, in __post_init__
 IGNORE = -100  # a target that is left out of the loss, such as padding or the prompt of a conversation
 
-# The type of a setting tells train.py when the setting may change. Shape[int] is an int with such a label.
-# A setting without a label may change in the middle of a run, but only with --resume.
+# Shape[int] is just an int, with a label that says whether the setting may change when a run is continued.
+# A setting without a label may change, but only if the command says --resume.
 _T = TypeVar("_T")
 Shape = Annotated[_T, "shape"]  # It can never change, because the stored weights depend on it.
-Recipe = Annotated[_T, "recipe"]  # It only affects training, so a fine-tune does not inherit it from its base model.
-Free = Annotated[_T, "free"]  # It can change at any time, because the trained weights do not depend on it.
+Recipe = Annotated[_T, "recipe"]  # It is like no label, but a fine-tune does not inherit it from its base model.
+Free = Annotated[_T, "free"]  # It may change even without --resume, because it does not affect what is learnt.
 Count = Annotated[int, "0 or more"]
 Amount = Annotated[float, "0 or more"]
 
@@ -51,7 +51,7 @@ class ModelConfig:
     activation_checkpointing: Free[bool] = False  # recompute each block in the backward pass, to save memory
     head_dim: Shape[Count] = AUTO  # width of an attention head; auto is n_embd / n_head
     qkv_bias: Shape[bool] = False  # biases on queries, keys and values, as in Qwen2
-    rope_scaling: Shape[list[float]] = field(default_factory=list)  # Llama 3's: factor, low and high turns, context
+    rope_scaling: Shape[list[float]] = field(default_factory=list)  # Llama 3's four numbers; see class Rotary
     out_std: Recipe[Amount] = AUTO  # init_std for the layers that write to the residual stream; auto is GPT-2's rule
     max_context: Shape[Count] = AUTO  # longest input; auto is block_size, or in a fine-tune the base model's context
 
@@ -148,10 +148,11 @@ class Candidates(NamedTuple):
 
     def estimate_full_loss(self, loss: Tensor) -> Tensor:  # (B, T) -> (B, T)
         """Turn the cross-entropy over the candidates into an estimate of that over the whole vocabulary."""
-        # Every candidate's exp(logit) was divided by its chance. Undo that for the token's own target:
-        # full loss = log(1 + (exp(loss) - 1) / chance). The form below does not overflow.
-        target_chances = self.chances[self.labels.clamp(min=0)]
-        return loss + ((1 - 1 / target_chances) * (-loss).expm1()).log1p()
+        # Each candidate's exp(logit) was divided by its chance, to stand in for the ids that were left out.
+        # The target stands only for itself, so undo that for it. Its probability p becomes p / (p + (1 - p) / chance).
+        p = (-loss).exp()
+        chance = self.chances[self.labels.clamp(min=0)]
+        return loss + (p + (1 - p) / chance).log()
 
 
 def linear(inputs: int, outputs: int, std: float, bias: bool = False) -> nn.Linear:
@@ -162,7 +163,8 @@ def linear(inputs: int, outputs: int, std: float, bias: bool = False) -> nn.Line
 
 
 def _init_normal(layer: nn.Module, std: float) -> None:
-    vars(layer)["init_std"] = std  # Transformer.init_weights needs it for a layer that was built on the meta device.
+    # Transformer.init_weights needs the std again for a layer that was built on the meta device.
+    layer.init_std = std  # type: ignore[assignment]
     for name, weight in layer.named_parameters():
         if name == "bias":
             nn.init.zeros_(weight)
@@ -187,7 +189,8 @@ class Rotary(nn.Module):
     def reset_parameters(self) -> None:
         tokens_per_radian = self.config.rope_theta ** (torch.arange(0, self.dim, 2) / self.dim)  # (D/2,)
         if self.config.rope_scaling:
-            # Llama 3 reaches a longer context by slowing down the pairs that turn rarely in its original one.
+            # Llama 3 reaches a longer context by slowing down the pairs that make few full turns in its original one.
+            # A pair with fewer than `low` turns is slowed by `factor`, and one with more than `high` is left as it is.
             factor, low, high, original_context = self.config.rope_scaling
             turns = original_context / (2 * math.pi * tokens_per_radian)
             unscaled = ((turns - low) / (high - low)).clamp(0, 1)  # 1 keeps a pair's speed, 0 divides it by `factor`
@@ -404,7 +407,8 @@ class Transformer(nn.Module):
         # `labels` says which of its logits is the right one for each token.
         if self.training and self.sample_candidates:
             candidates = self.sample_candidates(targets)
-            logits = self.to_logits(hidden, candidates.ids).float() - candidates.chances.log()  # (B, T, N)
+            logits = self.to_logits(hidden, candidates.ids).float()  # (B, T, N)
+            logits = logits - candidates.chances.log()  # This corrects for how often each id is a candidate.
             labels = candidates.labels
         else:
             candidates = None
@@ -457,8 +461,8 @@ class Transformer(nn.Module):
             if not any(tensor.is_meta for tensor in tensors):
                 continue
             module.to_empty(device=device, recurse=False)
-            if "init_std" in vars(module):
-                _init_normal(module, vars(module)["init_std"])
+            if hasattr(module, "init_std"):
+                _init_normal(module, module.init_std)  # type: ignore[arg-type]
             else:
                 module.reset_parameters()  # type: ignore[operator]
         if is_tied:

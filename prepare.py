@@ -405,7 +405,7 @@ def _check_up_to_date(
         if state["versions"].get(name, version) != version:
             raise UserError(
                 f"{name} has changed since {out_dir} was made from its version {version}. "
-                "Go on using that dataset, or make it anew with --overwrite."
+                "Keep using that dataset, or prepare it again with --overwrite."
             )
     check_content(out_dir, meta)
     if stored["recipe"] == current["recipe"] and not cfg.read:

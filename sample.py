@@ -59,7 +59,7 @@ class Settings(Sampling):
         if self.chat and (self.interactive or self.special_tokens or not self.stop_at_end):
             raise ValueError("--chat does not combine with --interactive, --special_tokens or --stop_at_end=False")
         if self.chat and self.num_samples > 1 and not self.start:
-            raise ValueError("a chat goes on from one reply. For several, give the question as --start")
+            raise ValueError("--chat needs --num_samples=1. For several replies, give the question as --start")
         if self.init_from not in ("resume", "gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"):
             raise ValueError(f"init_from is resume or a GPT-2, as in nanoGPT. Here, write --ckpt={self.init_from}")
 
@@ -110,7 +110,7 @@ def _print_samples(generator: Generator, prompt: str, stream: Iterator[list[str]
 
 def _read_lines(session: _Session, respond: Callable[[str], None]) -> None:
     """Pass each line of standard input to `respond`, unless it is a command such as /reset."""
-    note("Type a line. /reset starts afresh, /save and /restore keep a place, /quit leaves.")
+    note("Type a line. /reset forgets the text so far, /save remembers it, /restore goes back, /quit exits.")
     # On Windows a pipe would be read in the ANSI code page, and PowerShell may begin it with a byte order mark.
     sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")  # type: ignore[union-attr]
 

@@ -174,7 +174,7 @@ def group_by_seed(runs: list[LoggedRun]) -> list[Group]:
         if len({run.settings.get("seed") for run in group}) == len(group):
             groups.append(group)
         else:  # Whatever sets them apart was not recorded, so their mean could mix two experiments.
-            note(f"{group_name(group)} have the same settings, and some the same seed, so each stands alone")
+            note(f"{group_name(group)} have the same settings, and some the same seed, so they are not averaged")
             groups += [[run] for run in group]
     return groups
 

@@ -138,7 +138,7 @@ def save_shards(checkpoint: Checkpoint, folder: Path, world: World) -> Checkpoin
         error, _ = next(iter(failure.failures.values()))
         raise UserError(
             f"cannot write {folder / name}: {error}. What was saved before is intact. "
-            "Free some space or put the permissions right, and run the command again."
+            "Free some space or fix the permissions, and run the command again."
         ) from None
 
     # Each rank computes the checksums of the files that it wrote.
@@ -209,5 +209,7 @@ def _tensors_in(folder: Path) -> dict[str, Callable[[], Tensor]]:
 class _MetadataOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> object:
         if name not in _METADATA_CLASSES.get(module, ()):
-            raise UserError(f"a sharded checkpoint asks for {module}.{name}, which is no part of one. It is not read.")
+            raise UserError(
+                f"a sharded checkpoint asks for {module}.{name}, which a real one never needs, so it was not loaded."
+            )
         return super().find_class(module, name)

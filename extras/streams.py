@@ -229,7 +229,7 @@ def open_streams(
 ) -> StreamedCorpus:
     prepared = [name for name in names if not name.startswith("hf:")]
     if prepared:
-        raise UserError(f"a blend is all streams or all prepared datasets, and {prepared[0]} is no hf: stream.")
+        raise UserError(f"a blend is all streams or all prepared datasets, and {prepared[0]} is not an hf: stream.")
     if settings["epochs"] or settings["stride"]:
         raise UserError("a stream has no known length, so it takes neither epochs nor stride. Use --max_iters.")
     if not tokenizer:

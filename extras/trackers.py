@@ -91,5 +91,5 @@ class Trackers:
         try:
             yield
         except Exception as error:
-            note(f"warning: going on without {name}: {error}")
+            note(f"warning: continuing without {name}: {error}")
             self.active.pop(name, None)

@@ -36,7 +36,7 @@ def import_variants(names: Names) -> list[ModuleType]:
     for name, module in modules.items():
         for other, reason in getattr(module, "CONFLICTS", {}).items():
             if other in modules:
-                raise UserError(f"the variants {name} and {other} do not combine: {reason}. Leave one out.")
+                raise UserError(f"the variants {name} and {other} cannot be combined: {reason}. Leave one out.")
     return sorted(modules.values(), key=lambda module: getattr(module, "ORDER", 0))
 
 

@@ -129,7 +129,7 @@ class Data:
 
     def _refuse_unusable(self) -> None:
         if self.holds_conversations and self.cfg.stride not in (0, self.cfg.block_size):
-            raise UserError("a row of conversations starts where a conversation does. Leave out --stride.")
+            raise UserError("rows of conversations cannot overlap. Leave out --stride.")
         for source, windows, share in zip(self.sources, self.windows, self.mixture.shares, strict=True):
             if share and not windows:
                 raise UserError(

@@ -173,7 +173,7 @@ def check_probe(model: Transformer, saved: Checkpoint, allow_changed_model: bool
     is_same = "probe" not in saved or model.answers_probe(saved["probe"])
     if not (is_same or allow_changed_model):
         raise UserError(
-            f"the model has changed: this code computes other logits from {saved['file']} than the code that saved "
+            f"the model has changed: this code computes different logits from {saved['file']} than the code that saved "
             "it. Copy model.py and any variants back from the run's code/STEP/, or add --allow_changed_model to use "
             "the old weights in the new model. A new run needs another --out_dir."
         )

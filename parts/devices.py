@@ -141,7 +141,7 @@ def compiler_fallback(insist: bool) -> Iterator[None]:
         problem = f"torch.compile failed ({message.splitlines()[0]})"
         if insist:
             raise UserError(f"{problem}. Install what it lacks, or pass --compile=False.") from None
-        note(f"{problem}; going on without it")
+        note(f"{problem}; continuing without it")
 
 
 def peak_flops(device: torch.device) -> float:

@@ -93,7 +93,7 @@ def encode_all(
     except BrokenProcessPool:
         raise UserError(
             "a tokenizing worker was killed, perhaps because memory ran out. "
-            "The same command goes on from the last finished shard; fewer --workers need less memory."
+            "The same command continues from the last finished shard; fewer --workers need less memory."
         ) from None
 
 

@@ -33,7 +33,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             raise
         raise UserError(
             f"cannot write {path}: {cause.strerror}. What was saved before is intact. "
-            "Free some space or put the permissions right, then run it again (train.py without --overwrite)."
+            "Free some space or fix the permissions, and run the same command again."
         ) from None
     finally:
         if partial.is_file():

@@ -116,4 +116,4 @@ class StopRequest:
         self._signals.add(number)
         if number == signal.SIGINT and os.environ.get("RANK", "0") == "0":
             with suppress(OSError):
-                os.write(2, b"\nfinishing this step and saving; Ctrl-C again leaves at once\n")
+                os.write(2, b"\nfinishing this step and saving; Ctrl-C again exits at once\n")

@@ -243,7 +243,7 @@ def _with_shape_of_base(schema: type, settings: Values, base: Checkpoint) -> Val
     name = settings["init_from"]
     stored = base["settings"]
     if settings.get("block_size", 0) > stored["max_context"]:
-        raise UserError(f"{name} has a context of {stored['max_context']}, and block_size can be no longer.")
+        raise UserError(f"{name} has a context of {stored['max_context']}, so --block_size must be at most that.")
     schema = _with_variants(schema, settings)
     shape = marked(schema, "shape") - {"n_source", "variants", "init_from", "block_size"}
     changed = [key for key in stored if key in shape and settings[key] != stored[key]]

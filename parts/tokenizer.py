@@ -37,7 +37,7 @@ class Imported(TypedDict, total=False):
     pad_id: int | None
     start_id: int
     chat_template: str | None
-    prefix_rule: str  # which text after a special token gets the dummy prefix; see Tokenizer.encode_stretch
+    prefix_rule: str  # which text after a special token gets the dummy prefix; see Tokenizer.encode_segment
 
 
 class Usage(TypedDict):
@@ -60,7 +60,7 @@ class Tokenizer:
     pieces: list[bytes]  # the UTF-8 that each id stands for; empty for special ids
     special_ids: dict[str, int]  # maps a name such as "</s>" to its id
     dummy_prefix = False  # whether a document is encoded as if it began with a space
-    swallows: list[str] = []  # a regular expression for each special token that absorbs the spaces beside it
+    space_stripping_patterns: list[str] = []  # a regex for each special token that absorbs the spaces beside it
     # load_tokenizer sets these from the model's Usage.
     chat_template: str | None = None
     tuned_to_chat = False
@@ -86,13 +86,13 @@ class Tokenizer:
         if not special_tokens:
             return self.encode_text(text, starts_document)
         ids = []
-        parts = self.split_at_special_tokens(self.swallow_spaces(text))
+        parts = self.split_at_special_tokens(self.strip_spaces_beside_special_tokens(text))
         for index, part in enumerate(parts):
             is_special = index % 2 == 1
             if is_special:
                 ids.append(self.special_ids[part])
             else:
-                ids += self.encode_stretch(part, starts_document, after_special=index > 0)
+                ids += self.encode_segment(part, starts_document, after_special=index > 0)
         return np.array(ids, np.int32)
 
     def encode_documents(self, texts: list[str]) -> list[np.ndarray]:
@@ -102,7 +102,7 @@ class Tokenizer:
     def encode_text(self, text: str, starts_document: bool) -> np.ndarray:
         raise NotImplementedError
 
-    def encode_stretch(self, text: str, starts_document: bool, after_special: bool) -> list[int]:
+    def encode_segment(self, text: str, starts_document: bool, after_special: bool) -> list[int]:
         """Encode the text between two special tokens. `prefix_rule` says whether it gets the dummy prefix.
 
         "each" gives it to every such text, as llama.cpp and the tokenizers trained here do.
@@ -127,8 +127,8 @@ class Tokenizer:
         """Mark the special tokens' names in `text`, so that they are encoded as plain text."""
         return re.sub(f"(?={self._any_special_name})", _ESCAPE, text)
 
-    def swallow_spaces(self, text: str) -> str:
-        for pattern in self.swallows:
+    def strip_spaces_beside_special_tokens(self, text: str) -> str:
+        for pattern in self.space_stripping_patterns:
             text = re.sub(f"(?<!{_ESCAPE}){pattern}", lambda found: found[0].strip(), text)
         return text
 
@@ -317,7 +317,11 @@ def _class_of(kind: str) -> Callable[[bytes], Tokenizer]:
         from extras.nanogpt.numbers import Numbers
 
         return Numbers
-    return SentencePiece if kind == "sentencepiece" else Characters
+    if kind == "sentencepiece":
+        return SentencePiece
+    if kind == Characters.kind:
+        return Characters
+    raise UserError(f"this code has no tokenizer of the kind {kind}. Use the code that prepared the data.")
 
 
 def tokenizers_match(one: Tokenizer, other: Tokenizer) -> bool:

@@ -70,7 +70,7 @@ def test_the_best_is_counted_afresh_when_val_loss_changes_its_meaning(dataset, d
     old_best = saved(tmp_path)["progress"]["best_loss"]
     process = run("train.py", "--resume", out_dir=tmp_path, dataset={easy: 0.001, hard: 1})
     later = column(tmp_path, "val_loss")[6:]
-    assert "counted afresh" in process.err and len(later) == 4 and min(later[:2]) > old_best
+    assert "are reset" in process.err and len(later) == 4 and min(later[:2]) > old_best
     assert saved(tmp_path, "best.pt")["progress"]["record"]["val_loss"] == min(later)
     assert saved(tmp_path / "set_aside" / "1", "best.pt")["progress"]["best_loss"] == old_best
 

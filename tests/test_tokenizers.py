@@ -119,3 +119,8 @@ def test_ids_without_a_tokenizer_are_written_as_numbers():
     assert tokenizer.encode("7 29\n0").tolist() == [7, 29, 0] and tokenizer.decode([7, 29, 0]) == "7 29 0"
     with pytest.raises(UserError, match="no text for its ids"):
         tokenizer.encode("30")
+
+
+def test_a_tokenizer_of_an_unknown_kind_is_refused_and_not_read_as_characters():
+    with pytest.raises(UserError, match="no tokenizer of the kind wordpiece"):
+        load_tokenizer("wordpiece", character_tokenizer(set("abc"), with_boundary=False).blob)

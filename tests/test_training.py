@@ -103,7 +103,7 @@ def test_without_a_compiler_auto_goes_on_and_true_fails(dataset, reference, tmp_
         )
         for name in ("auto", "true")
     )
-    assert auto.stderr.count("going on without it") == 1
+    assert auto.stderr.count("continuing without it") == 1
     assert_same_run(tmp_path / "auto", reference)
     assert insisting.returncode == 1 and "--compile=False" in insisting.stderr and "Traceback" not in insisting.stderr
 
@@ -200,7 +200,7 @@ def test_too_little_text_gets_advice(dataset, reference, tmp_path):
     process = train(
         tmp_path / "data", tmp_path / "run", max_iters=200, eval_interval=20, schedule="constant", log_interval=0
     )
-    assert "val_loss rests on" in process.err
+    assert "val_loss is measured on" in process.err
     assert re.search("is memorising|far worse than the best", process.out)
 
 

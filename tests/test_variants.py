@@ -174,7 +174,7 @@ def test_mistakes_are_refused_by_name(dataset, tmp_path):
     start_training(dataset, tmp_path, variants="no_such").is_refused("no variant no_such")
     for name in all_variants():
         for other in set(conflicts(name)) & set(all_variants()):
-            start_training(dataset, tmp_path, variants=f"{other},{name}").is_refused(name, other, "do not combine")
+            start_training(dataset, tmp_path, variants=f"{other},{name}").is_refused(name, other, "cannot be combined")
 
 
 def test_extra_terms_are_logged_apart_from_the_loss(dataset, tmp_path):

@@ -69,22 +69,24 @@ class NGrams(nn.Module):
         return x + torch.cat([self.bigrams(pair % rows), self.trigrams(triple % rows)], dim=-1)
 
 
-def _place_after_last_equal(keys: Tensor) -> Tensor:  # (B, T)
-    """For each key, one more than the place of the nearest equal key before it; 0 if there is none."""
-    keys, places = keys.sort(stable=True)  # equal keys are now neighbours, the earlier first
-    found = torch.where(keys[:, 1:] == keys[:, :-1], places[:, :-1] + 1, 0)
-    return torch.zeros_like(places).scatter(1, places[:, 1:], found)
+def _position_after_last_equal(keys: Tensor) -> Tensor:  # (B, T) -> (B, T)
+    """For each key, the position that follows the nearest equal key before it; 0 if there is none."""
+    keys, positions = keys.sort(stable=True)  # Equal keys are now neighbours, and the earlier comes first.
+    found = torch.where(keys[:, 1:] == keys[:, :-1], positions[:, :-1] + 1, 0)
+    return torch.zeros_like(positions).scatter(1, positions[:, 1:], found)
 
 
 def _recalled(layer: nn.Module, ctx: Context, vocab_size: int) -> tuple[Tensor, Tensor]:  # each (B, T)
     """The token that followed the longest and latest match of the last tokens, and the match's length; 0 is none."""
     seen = _tokens_so_far(layer, ctx)
-    keys = place = length = torch.zeros_like(seen)
-    for back in range(_LONGEST_RECALL):  # a longer match overrides a shorter one
+    keys = position = length = torch.zeros_like(seen)
+    for back in range(_LONGEST_RECALL):
+        # A key is one number that stands for the last `back + 1` tokens. A longer match overrides a shorter one.
         keys = keys * (vocab_size + 1) + F.pad(seen + 1, (back, 0))[:, : seen.size(1)]
-        found = _place_after_last_equal(keys)
-        place, length = torch.where(found > 0, found, place), length + (found > 0)
-    return seen.gather(1, place[:, ctx.positions]), length[:, ctx.positions]
+        found = _position_after_last_equal(keys)
+        position = torch.where(found > 0, found, position)
+        length = length + (found > 0)
+    return seen.gather(1, position[:, ctx.positions]), length[:, ctx.positions]
 
 
 class Recall(nn.Module):

@@ -131,7 +131,7 @@ def encode_conversation(tokenizer: Tokenizer, messages: Sequence[Message]) -> tu
             scored += [False] * len(before) + [True] * len(reply)
             in_reply = True
         else:
-            part_ids = tokenizer.encode_stretch(part, True, after_special=index > 0)
+            part_ids = tokenizer.encode_segment(part, True, after_special=index > 0)
             ids += part_ids
             scored += [in_reply] * len(part_ids)
         offset += len(part)
@@ -181,10 +181,10 @@ def _reply_start(tokenizer: Tokenizer, messages: Sequence[Message], index: int, 
 
 def _encode_in_two(tokenizer: Tokenizer, text: str, cut: int, after_special: bool) -> tuple[list[int], list[int]]:
     """Returns the ids before character `cut`, and the rest. A token that spans the cut belongs to the rest."""
-    before = tokenizer.encode_stretch(text[:cut], True, after_special)
+    before = tokenizer.encode_segment(text[:cut], True, after_special)
     if tokenizer.kind == "lengthmax":  # Its tokens would often span the cut, but a prompt never ends inside a token.
-        return before, tokenizer.encode_stretch(text[cut:], False, False)
-    whole = tokenizer.encode_stretch(text, True, after_special)
+        return before, tokenizer.encode_segment(text[cut:], False, False)
+    whole = tokenizer.encode_segment(text, True, after_special)
     while whole[: len(before)] != before:
         before.pop()
     return before, whole[len(before) :]
@@ -202,7 +202,7 @@ def render(tokenizer: Tokenizer, messages: Sequence[Message], ask_for_reply: boo
         )
     except Exception as error:  # A template is a program, and can fail in any way.
         raise UserError(f"the model's chat template fails on this conversation: {error}") from None
-    return tokenizer.swallow_spaces(text)
+    return tokenizer.strip_spaces_beside_special_tokens(text)
 
 
 class _GenerationTag(Extension):

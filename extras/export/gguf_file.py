@@ -97,7 +97,7 @@ def _spaces_differ(tokenizer: Tokenizer) -> bool:
     for index, text in enumerate(texts):
         if not text:
             continue
-        our_ids = tokenizer.encode_stretch(text, True, after_special=index > 0)
+        our_ids = tokenizer.encode_segment(text, True, after_special=index > 0)
         if our_ids != tokenizer.encode(text).tolist():
             return True
     return False

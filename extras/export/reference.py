@@ -135,7 +135,7 @@ def rope_divisors(architecture: Architecture) -> Tensor:  # (D / 2,)
     return torch.tensor(divisors)
 
 
-class Proof:
+class LogitCheck:
     """Holds the model's logits for some test tokens: `sample_length` that it sampled itself, and then random ones."""
 
     @torch.no_grad()
@@ -159,7 +159,7 @@ class Proof:
             raise UserError("the model's logits are not finite. Export an earlier checkpoint.")
 
     @torch.no_grad()
-    def check_code(self, model: Transformer, reference: Reference) -> None:
+    def compare_code(self, model: Transformer, reference: Reference) -> None:
         """Check that model.py computes the target architecture. `reference` must hold views of the model's weights."""
         _check_same_function(self.expected, reference.logits(self.tokens), reference, "its weights")
         with _large_activations(model, self.random):
@@ -167,7 +167,7 @@ class Proof:
             theirs = reference.logits(self.tokens)
         _check_same_function(ours, theirs, reference, "weights that make activations and logits large")
 
-    def check_logits(self, logits: Tensor, dtype: str) -> str:
+    def compare_logits(self, logits: Tensor, dtype: str) -> str:
         """Check that the written files give the model's logits, up to rounding. Return a sentence on how close."""
         difference = float((logits - self.expected).abs().max())
         if not _agree(self.expected, logits, dtype):

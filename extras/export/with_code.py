@@ -100,7 +100,7 @@ def _with_relative_imports(source: str, sources: dict[str, str]) -> str:
     return re.sub(module_import, rewrite_module_import, source)
 
 
-def logits_elsewhere(path: Path, tokens: Tensor) -> Tensor:  # (T,) -> (T, V)
+def logits_in_fresh_process(path: Path, tokens: Tensor) -> Tensor:  # (T,) -> (T, V)
     """Return the logits that the exported folder gives in a fresh process, which cannot import this repo."""
     repo_modules = [module.name for module in pkgutil.iter_modules([str(_ROOT)]) if module.name != "__main__"]
     with tempfile.TemporaryDirectory() as tmp:
@@ -113,7 +113,7 @@ def logits_elsewhere(path: Path, tokens: Tensor) -> Tensor:  # (T,) -> (T, V)
         if process.returncode:
             reason = process.stderr.strip().rpartition("\n")[2] or f"status {process.returncode}"
             raise UserError(
-                f"the export does not open away from this repo, so nothing was written ({reason}). "
+                f"the export cannot be loaded outside this repo, so nothing was written ({reason}). "
                 "Make the model depend only on installed packages and on .py files that it imports by name."
             )
         return torch.load(file)

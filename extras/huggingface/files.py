@@ -168,7 +168,7 @@ def _read_special_ids(folder: Path, settings: Json, tokenizer: Tokenizer) -> Imp
 
 
 def _prefix_rule(settings: Json, definition: Json) -> str:
-    """Return the rule for which texts get the dummy prefix. Tokenizer.encode_stretch explains the three rules."""
+    """Return the rule for which texts get the dummy prefix. Tokenizer.encode_segment explains the three rules."""
     if str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"):  # This class overrides tokenizer.json.
         return "always" if settings.get("legacy") else "first"
     stated = re.search(r'"prepend_scheme": "(first|always)"', json.dumps(definition.get("pre_tokenizer")))

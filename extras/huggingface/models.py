@@ -162,7 +162,7 @@ def read_config(config: Json, name: str) -> Architecture:
         raise UserError(f"{name} is incomplete: its config.json lacks {error}. Get the model again.") from None
     features = [feature for feature, present in unsupported.items() if present]
     if features:
-        raise UserError(f"{name} uses what model.py lacks: {', '.join(features)}. Choose another model.")
+        raise UserError(f"{name} uses features that model.py lacks: {', '.join(features)}. Choose another model.")
     return architecture
 
 

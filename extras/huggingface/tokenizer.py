@@ -43,12 +43,12 @@ class HuggingFaceTokenizer(Tokenizer):
         # Collect the special tokens, and a regex for each one that absorbs the whitespace beside it.
         added = self.definition.get("added_tokens") or []
         self.special_ids = {token["content"]: token["id"] for token in added if token["special"]}
-        self.swallows = []
+        self.space_stripping_patterns = []
         for token in added:
             left = r"\s*" if token.get("lstrip") else ""
             right = r"\s*" if token.get("rstrip") else ""
             if token["special"] and (left or right):
-                self.swallows.append(left + re.escape(token["content"]) + right)
+                self.space_stripping_patterns.append(left + re.escape(token["content"]) + right)
 
         # Find the bytes of each id. Special tokens and unused ids have none.
         pieces = {token["id"]: b"" if token["special"] else token["content"].encode() for token in added}

@@ -31,7 +31,7 @@ _GPT2_BLOCK = {
 }
 
 
-def stacks(architecture: Architecture) -> Iterator[tuple[str, list[str]]]:
+def tensor_names(architecture: Architecture) -> Iterator[tuple[str, list[str]]]:
     """Yield the name of each of our tensors, with the names of the Hugging Face tensors that are stacked to make it."""
     if not architecture.tie_embeddings:
         yield "head.weight", ["lm_head.weight"]
@@ -79,7 +79,7 @@ def expected_shape(name: str, architecture: Architecture) -> tuple[int, ...]:
 
 
 def hf_names(architecture: Architecture) -> list[str]:
-    return [name for _, names in stacks(architecture) for name in names]
+    return [name for _, names in tensor_names(architecture) for name in names]
 
 
 def flip_gpt2_matrices(weights: Weights) -> Weights:
@@ -95,7 +95,7 @@ def to_hf(weights: Weights, architecture: Architecture) -> Weights:
     query_rows = architecture.n_head * architecture.head_dim
     key_rows = architecture.n_kv_head * architecture.head_dim
     result: Weights = {}
-    for ours, names in stacks(architecture):
+    for ours, names in tensor_names(architecture):
         tensor = weights[ours]
         if len(names) == 3:  # With grouped-query attention, q has more rows than k and v.
             parts = tensor.split([query_rows, key_rows, key_rows])
@@ -107,7 +107,7 @@ def to_hf(weights: Weights, architecture: Architecture) -> Weights:
 
 def from_hf(weights: Weights, architecture: Architecture) -> Weights:
     """The inverse of `to_hf`, in float32."""
-    result = {ours: torch.cat([weights[name] for name in names]).float() for ours, names in stacks(architecture)}
+    result = {ours: torch.cat([weights[name] for name in names]).float() for ours, names in tensor_names(architecture)}
     result.setdefault("head.weight", result["embedding.weight"])
     return result
 

@@ -209,7 +209,7 @@ def test_runs_with_different_tokenizers_are_compared_in_bits(plotted, tmp_path, 
 
 def test_runs_that_repeat_a_seed_are_not_merged(tmp_path, capsys):
     rows = table_of(*(made_up_run(tmp_path / name, seed=int(name[1])) for name in ("a1", "a2", "b1")))
-    assert list(rows) == ["a1", "a2", "b1"] and "stands alone" in capsys.readouterr().err
+    assert list(rows) == ["a1", "a2", "b1"] and "are not averaged" in capsys.readouterr().err
 
 
 def test_runs_with_other_code_are_not_merged_but_a_comment_does_not_count(tmp_path):

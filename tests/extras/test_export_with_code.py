@@ -91,7 +91,9 @@ def test_an_export_that_needs_the_repo_is_not_kept(dataset, tmp_path):
     fork = edited_fork(tmp_path, "mine = __import__('parts.mine').mine")
     train(dataset, tmp_path / "run", root=fork, max_iters=1)
     where = {"root": fork, "cwd": fork, "env": {"PYTHONPATH": str(fork)}}
-    Process("export.py", ckpt=tmp_path / "run", out=tmp_path / "out", with_code=True, **where).is_refused("away from")
+    Process("export.py", ckpt=tmp_path / "run", out=tmp_path / "out", with_code=True, **where).is_refused(
+        "outside this repo"
+    )
     assert not (tmp_path / "out").exists()
 
 

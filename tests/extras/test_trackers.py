@@ -28,7 +28,7 @@ def test_a_broken_tracker_does_not_stop_training(dataset, tmp_path):
         "sys.modules['wandb'] = tensorboard.SummaryWriter.add_scalar = None"
     )
     process = train(dataset, tmp_path / "run", tmp_path / "break.py", tensorboard_log=True, wandb_log=True)
-    assert process.err.count("going on without") == 2 and "pip install wandb" in process.err
+    assert process.err.count("continuing without") == 2 and "pip install wandb" in process.err
     assert len(column(tmp_path / "run", "loss")) == 12
 
 

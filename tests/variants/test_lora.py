@@ -7,7 +7,7 @@ from helpers import assert_same_run, column, randomised, run, saved, start_train
 
 from extras.chat.template import encode_conversation
 from extras.huggingface.architecture import Architecture
-from extras.huggingface.weights import stacks
+from extras.huggingface.weights import tensor_names
 from parts.assembly import all_variants, build_model, import_variants
 from parts.checkpoint import load_model, open_checkpoint
 from variants.lora import merge
@@ -27,7 +27,7 @@ def test_steps_equal_pefts(trained, tmp_path):
 
     def adapters(kind):
         """Each of ours, with those of peft's that are stacked in it."""
-        for name, their_names in stacks(Architecture.of(ours.config, is_gpt2=False)):
+        for name, their_names in tensor_names(Architecture.of(ours.config, is_gpt2=False)):
             if name.startswith("blocks") and "norm" not in name:
                 names = [n.replace(".weight", f".lora_{kind.upper()}.default.weight") for n in their_names]
                 parts = [theirs.base_model.model.get_parameter(n) for n in names]
