@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 AUTO: Any = None  # the default of a setting that is computed from other settings, in __post_init__
@@ -219,7 +220,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float, at: sli
     for queries, keys, values, mask in _attention_chunks(q, k, v, window, at):  # In plain training there is one chunk.
         is_causal = mask is None and queries.size(2) > 1  # A single new token may see all the keys.
         # softmax(Q K^T / sqrt(D)) V, with the scores of masked positions set to -inf
-        outputs.append(F.scaled_dot_product_attention(queries, keys, values, mask, dropout, is_causal, enable_gqa=True))
+        with _fastest_kernel(keys):
+            y = F.scaled_dot_product_attention(queries, keys, values, mask, dropout, is_causal, enable_gqa=True)
+        outputs.append(y)
     if len(outputs) == 1:
         return outputs[0]
     return torch.cat(outputs, dim=2)
@@ -517,6 +520,24 @@ def _argmax(logits: Tensor) -> Tensor:  # (B, T, V) -> (B, T)
     if logits.is_cpu and not torch.compiler.is_compiling():
         return torch.from_numpy(logits.detach().numpy().argmax(-1))
     return logits.argmax(-1)
+
+
+@contextmanager
+def _fastest_kernel(keys: Tensor) -> Iterator[None]:
+    """Let torch choose its attention kernel, except in the one case where it chooses a slow one."""
+    # To train on short rows in bfloat16 on a CPU, torch's plain matmuls are about twice as fast as its fused kernel.
+    is_cpu_training = keys.is_cpu and keys.requires_grad and not torch.compiler.is_compiling()
+    if not (is_cpu_training and keys.dtype == torch.bfloat16 and keys.size(2) <= 512):
+        yield
+        return
+    # Despite its name, this switch also applies to a CPU. Without it, the matmuls would run in float32.
+    was_allowed = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(was_allowed)
 
 
 @contextmanager

@@ -59,11 +59,12 @@ def test_cached_decoding_equals_uncached_and_nothing_sees_the_future(shape):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("length", [400, 600])  # On a CPU in bfloat16, these get different kernels.
 @pytest.mark.parametrize(("window", "past"), [(0, 0), (1, 0), (100, 0), (300, 0), (0, 37), (100, 200)])
-def test_attention_equals_the_plain_masked_form(window, past, dtype):
+def test_attention_equals_the_plain_masked_form(window, past, length, dtype):
     torch.manual_seed(0)
-    q, k, v = (torch.randn(1, heads, 600, 8).to(dtype).requires_grad_() for heads in (4, 2, 2))
-    visible = torch.ones(600, 600).tril().triu(1 - (window or 600)).bool()
+    q, k, v = (torch.randn(1, heads, length, 8).to(dtype).requires_grad_() for heads in (4, 2, 2))
+    visible = torch.ones(length, length).tril().triu(1 - (window or length)).bool()
     keys, values = (x.float().repeat_interleave(2, 1) for x in (k, v))
     plain = ((q.float() @ keys.mT / 8**0.5).masked_fill(~visible, -torch.inf).softmax(-1) @ values)[:, :, past:]
     fast, upstream = attend(q[:, :, past:], k, v, window, 0.0).float(), torch.randn_like(plain)
