@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_map_only
 from configurator import Values
 from model import Context, Transformer
 from parts.assembly import build_model
-from parts.distributed import World, local_copy, unsharded
+from parts.distributed import World, local_part, unsharded
 from parts.errors import DamagedCheckpoint, UserError
 from parts.files import Checkpoint
 
@@ -68,7 +68,7 @@ def shard_model(whole: Transformer, settings: Values, world: World) -> Transform
     tensors = dict([*whole.named_parameters(), *whole.named_buffers()])
     with torch.no_grad():
         for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
-            tensor.copy_(local_copy(world.on_main(tensors[name].detach), tensor))
+            tensor.copy_(local_part(world.on_main(tensors[name].detach), tensor))
     return model
 
 

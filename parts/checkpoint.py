@@ -180,12 +180,12 @@ def check_probe(model: Transformer, saved: Checkpoint, allow_changed_model: bool
     return is_same
 
 
-def read_checkpoint(path: Path, peek: bool = False, mapped: bool = False) -> Checkpoint:
-    """Read a checkpoint. `peek` leaves out the large tensors. `mapped` checks them, but reads them only when used."""
+def read_checkpoint(path: Path, peek: bool = False) -> Checkpoint:
+    """Read a checkpoint. `peek` is quick: it neither reads nor checks the weights and the optimizer state."""
     while True:
         modified = path.stat().st_mtime_ns
         try:
-            saved = _load(path, checked=not peek, mapped=peek or mapped)
+            saved = _load(path, checked=not peek, mapped=peek)
             if not isinstance(saved, dict) or not saved.keys() >= {"format", "step", "model", "settings", "tokenizer"}:
                 raise DamagedCheckpoint(f"{path} is damaged, or is not a wrenlm checkpoint")
             saved = upgrade(saved | {"file": path})

@@ -95,12 +95,13 @@ def unsharded(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def local_copy(whole: Tensor, like: Tensor) -> Tensor:
-    """A copy of what this rank keeps of a tensor: its shard if FSDP has sharded `like`, and otherwise all of it."""
+def local_part(whole: Tensor, like: Tensor) -> Tensor:
+    """What this rank keeps of a tensor: its shard if FSDP has sharded `like`, and otherwise all of it."""
     if not hasattr(like, "device_mesh") or whole.dim() == 0:
-        return whole.clone()
+        return whole
     from torch.distributed.tensor import distribute_tensor  # It takes seconds to import.
 
+    # Without the clone, the shard could be a view that keeps the whole tensor in memory.
     return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).clone()  # type: ignore[attr-defined]
 
 

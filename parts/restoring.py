@@ -8,7 +8,7 @@ from configurator import Values
 from model import Transformer
 from parts.assembly import build_model, check_weights_fit, variant_names
 from parts.checkpoint import check_probe
-from parts.distributed import World, local_copy
+from parts.distributed import World, local_part
 from parts.files import Checkpoint
 from parts.optimizers import resumed_groups
 
@@ -47,7 +47,7 @@ def distribute_checkpoint(
             return value() if callable(value) else value  # A sharded checkpoint reads a tensor only when called.
 
         value = world.on_main(read)
-        return local_copy(value, like) if isinstance(value, Tensor) else value
+        return local_part(value, like) if isinstance(value, Tensor) else value
 
     world.on_main(lambda: check_weights_fit(model, stored_weights))
     weights = {name: receive(stored_weights, name, like) for name, like in model.state_dict().items()}

@@ -5,7 +5,6 @@ checkpoints are first linked into set_aside/N, then the new latest.pt is saved, 
 Only rank 0 touches the folder, so other machines need not share it.
 """
 
-import copy
 import math
 import os
 import shutil
@@ -156,7 +155,7 @@ class Run:
             if saved is None:
                 return None
             large.update({key: saved.pop(key) for key in ("model", "optimizer") if key in saved})
-            return copy.deepcopy(saved)  # Windows cannot replace a file while a tensor is memory-mapped from it.
+            return saved
 
         small = self.world.on_main(read_small_parts)
         return None if small is None else small | large
@@ -456,10 +455,10 @@ def stored_settings(cfg: RunSettings) -> Values:
 
 
 def _read_state(file: Path) -> Checkpoint:
-    """A checkpoint to resume from. Its tensors are memory-mapped, so they stay on the disk until they are used."""
+    """Read a checkpoint that a run can resume from."""
     if not file.is_file():
         raise UserError(f"there is no file {file}. Name one of a run's checkpoints, such as out/mine/best.pt.")
-    saved = read_checkpoint(file, mapped=True)
+    saved = read_checkpoint(file)
     if "progress" not in saved:
         raise UserError(f"{file} holds a model but not the state of a run. Start from it with --init_from.")
     return saved
