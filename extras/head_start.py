@@ -106,12 +106,21 @@ def build_induction_circuit(model: Transformer) -> None:
 def why_no_circuit(model: Transformer) -> str:
     """Empty if the model can have one."""
     config = model.config
-    if len(model.blocks) < 2 or config.n_embd < 96 or config.head_dim < 32 or config.max_context < 2:
-        return "it needs two blocks, a width of 96, and heads of width 32"
-    if config.qk_norm:
-        return "qk_norm would blur its attention"
+    if reason := why_shape_has_no_circuit(len(model.blocks), config.n_embd, config.head_dim, config.qk_norm):
+        return reason
+    if config.max_context < 2:
+        return "it needs a context of two tokens"
     if not (_rotary_attention(model.blocks[0]) and _rotary_attention(model.blocks[-1])):
         return "it needs plain attention with RoPE in the first and the last block"
+    return ""
+
+
+def why_shape_has_no_circuit(n_layer: int, n_embd: int, head_dim: int, qk_norm: bool) -> str:
+    """Empty if a model of this shape can have one. A budget asks this before it builds the model."""
+    if n_layer < 2 or n_embd < 96 or head_dim < 32:
+        return "it needs two blocks, a width of 96, and heads of width 32"
+    if qk_norm:
+        return "qk_norm would blur its attention"
     return ""
 
 

@@ -92,15 +92,15 @@ def _shape(width: int, s: Situation) -> Values:
     mlp_ratio = 2 if 64 < width <= 128 else 8 / 3
     shape = {"n_embd": width, "n_head": heads, "n_layer": max(2, round(depth))}
     shape["mlp_hidden"] = 32 * max(1, round(width * mlp_ratio / 32))
+    # The plain model gets no QK-norm, because llama2.c's format has none.
+    shape["qk_norm"] = width >= _WIDE and has_variant(s.given, "speedrun")
 
     tokens = _trained_tokens(shape | s.given, s)
     context = recipe.context_for_tokens(tokens, s.given)
     # A head start's induction circuit gains from a longer context, unless the text is often repeated (measured).
-    if s.has_head_start and width >= 96 and tokens < 4 * s.text.unique_tokens:
+    if _gets_induction_circuit(shape | s.given, s) and tokens < 4 * s.text.unique_tokens:
         context = max(context, 256)
     shape["block_size"] = int(min(max(context, s.text.min_context), s.text.max_context))
-    # The plain model gets no QK-norm, because llama2.c's format has none.
-    shape["qk_norm"] = width >= _WIDE and has_variant(s.given, "speedrun")
     shape["sampled_softmax"] = _CANDIDATES if _gains_by_sampled_softmax(shape | s.given, s) else 0
 
     # With a cheap head, the blocks are the cost, and depth gains least while the text is not repeated (measured).
@@ -108,6 +108,15 @@ def _shape(width: int, s: Situation) -> Values:
     if values["sampled_softmax"] and _affordable_tokens(values, s) < _useful_tokens(values, s):
         shape["n_layer"] = max(2, int(depth))
     return shape | s.given
+
+
+def _gets_induction_circuit(values: Values, s: Situation) -> bool:
+    if not s.has_head_start:
+        return False
+    from extras.head_start import why_shape_has_no_circuit
+
+    head_dim = values.get("head_dim") or values["n_embd"] // values["n_head"]
+    return not why_shape_has_no_circuit(values["n_layer"], values["n_embd"], head_dim, values["qk_norm"])
 
 
 def _width_and_heads(width: int, given: Values) -> tuple[int, int]:

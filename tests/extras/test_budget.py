@@ -87,6 +87,8 @@ def test_a_head_start_gets_a_longer_context_and_a_wider_model_sooner():
     assert (with_it.n_embd, with_it.block_size) == (128, 256)
     assert (without.n_embd, without.block_size) == (96, 128)
     assert settings_of(situation(**three_minutes | {"tokens": 1e5})).block_size == 128
+    for without_circuit in ({"qk_norm": True}, {"n_layer": 1}, {"n_head": 8}):
+        assert settings_of(situation(**three_minutes, **without_circuit)).block_size == 128
 
 
 def test_a_large_budget_gets_about_twenty_tokens_a_weight():
