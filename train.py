@@ -7,11 +7,19 @@ torchrun --nproc_per_node=8 train.py config/42M.py                       # eight
 """
 
 import math
+import os
 from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Literal
+
+# torch's idle CPU threads normally spin for milliseconds, which makes training very slow beside other programs.
+# Let them sleep instead. Waking them has a cost too, so on Linux they first spin for some microseconds.
+# OpenMP reads these variables when torch is imported.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+    os.environ.setdefault("GOMP_SPINCOUNT", "800")
 
 import torch
 from torch import Tensor, nn
@@ -372,9 +380,11 @@ def main() -> None:
             if is_finite:
                 optimizer.step()
             scaler.update()
-            # If only float16's scaled gradients overflowed, repeat the same step with a lower loss scale.
-            if not is_finite and optimizers.can_retry_with_lower_scale(scaler, means["loss"]):
-                continue
+            if is_float16 and not is_finite:
+                # If the loss is finite, only the scaled gradients overflowed. Repeat the step with a lower scale.
+                was_lowered = optimizers.lower_loss_scale(scaler)
+                if was_lowered and math.isfinite(means["loss"]):
+                    continue
             world.broadcast(model.buffers())  # If a buffer changes in training, every rank takes rank 0's.
 
             progress.count_step(data.tokens_per_step, target_count, is_finite)

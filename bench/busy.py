@@ -1,4 +1,4 @@
-"""Training speed alone and beside one busy process, with idle threads that spin, as by default, or sleep."""
+"""Training speed alone and beside one busy process, for three ways in which idle CPU threads can wait."""
 
 import os
 import subprocess
@@ -11,7 +11,8 @@ from bench.running import print_row, require_text, run, time_training
 from configurator import Count, configure
 from parts.errors import run_script
 
-_ENVIRONMENTS = {"spin": {}, "sleep": {"OMP_WAIT_POLICY": "PASSIVE"}}
+# How often an idle thread spins before it sleeps. The first is OpenMP's default, and the second leaves it to train.py.
+_ENVIRONMENTS = {"spin": {"GOMP_SPINCOUNT": "300000"}, "wrenlm": {}, "sleep": {"GOMP_SPINCOUNT": "0"}}
 _MODEL = {"n_layer": 2, "n_head": 3, "n_embd": 96, "sampled_softmax": 1024, "optimizer": "muon", "device": "cpu"}
 
 
@@ -22,11 +23,13 @@ class Settings:
 
 
 def _speed(dataset: str, idle_threads: str, busy: bool) -> float:
-    os.environ.pop("OMP_WAIT_POLICY", None)
+    for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
+        os.environ.pop(name, None)
     os.environ.update(_ENVIRONMENTS[idle_threads])
+    settings = _MODEL | {"dataset": dataset, "max_iters": 40 if busy else 120, "log_interval": 10}
     with subprocess.Popen([sys.executable, "-c", f"while {busy}: pass"]) as rival:
         try:
-            return time_training(_MODEL | {"dataset": dataset, "max_iters": 30 if busy else 150}, untimed_steps=3)[0]
+            return time_training(settings, untimed_steps=10)[0]
         finally:
             rival.kill()
 

@@ -101,8 +101,8 @@ def _take_turns(common: Values, modes: list[bool], rounds: int) -> dict[str, Res
             if find_spec("transformers"):
                 theirs = json.loads(run("bench.baseline", **common, compile=compiled, score=False)[0])
                 results[f"transformers{suffix}"].append((theirs["tokens_per_s"], theirs["peak_memory_gb"]))
-        except UserError as error:  # our own figures are still worth having
-            note(f"going on without the baseline: {error}")
+        except UserError as error:  # wrenlm's own figures are still worth having.
+            note(f"the baseline is left out: {error}")
         ours = time_training(common | {"compile": compiled}, untimed_steps=2 * common["log_interval"])
         results[f"wrenlm{suffix}"].append(ours)
     return {name: Result(*map(median, zip(*runs, strict=True))) for name, runs in results.items()}

@@ -1,7 +1,6 @@
 """What the loop needs around its optimizer: any class of torch.optim, resuming, float16's scale, weight averaging."""
 
 import inspect
-import math
 from typing import Any
 
 import torch
@@ -57,17 +56,15 @@ def resumed_groups(groups: list[Group], stored_groups: list[Group]) -> list[Grou
     return groups
 
 
-def can_retry_with_lower_scale(scaler: GradScaler, loss: float) -> bool:
-    """After a step that was not finite, halve float16's loss scale. Returns whether to repeat the step with it."""
-    if not scaler.is_enabled():
-        return False
+def lower_loss_scale(scaler: GradScaler) -> bool:
+    """Halve float16's loss scale. If it can go no lower, reset it and return False."""
     # The scaler does not lower its scale by itself when only the norm of the gradients has overflowed.
     scale = scaler.get_scale() / 2
     if scale < 0.5:  # Even unscaled gradients overflow, so the scale was not the cause.
         scaler.update(2.0**16)
         return False
     scaler.update(scale)
-    return math.isfinite(loss)
+    return True
 
 
 @torch.no_grad()

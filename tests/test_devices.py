@@ -1,10 +1,12 @@
 """Choosing the device, and what differs between systems. Other systems are imitated here, and have not been run."""
 
+import os
+import subprocess
 import sys
 
 import pytest
 import torch
-from helpers import start_training
+from helpers import ROOT, start_training
 
 from parts import devices
 from parts.errors import UserError, command
@@ -70,3 +72,12 @@ def test_a_card_without_kernels_and_an_unseen_card_get_a_message(tmp_path, monke
     monkeypatch.setattr(torch, "ones", no_kernel)
     with pytest.raises(UserError, match="no kernels for the Tesla V100"):
         devices.choose_device("cuda")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the report of GNU OpenMP")
+@pytest.mark.parametrize(("given", "spins"), [({}, 800), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0)])
+def test_idle_threads_soon_sleep_unless_the_user_has_chosen_how_they_wait(given, spins):
+    env = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    env |= given | {"OMP_DISPLAY_ENV": "VERBOSE"}
+    report = subprocess.run([sys.executable, ROOT / "train.py", "--help"], env=env, capture_output=True, text=True)
+    assert f"GOMP_SPINCOUNT = '{spins}'" in report.stderr
