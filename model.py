@@ -23,7 +23,7 @@ IGNORE = -100  # a target that is left out of the loss, such as padding or the p
 # A setting without a label may change, but only if the command says --resume.
 _T = TypeVar("_T")
 Shape = Annotated[_T, "shape"]  # It can never change, because the stored weights depend on it.
-Recipe = Annotated[_T, "recipe"]  # It is like no label, but a fine-tune does not inherit it from its base model.
+Recipe = Annotated[_T, "recipe"]  # It may change with --resume. A fine-tune does not inherit it from its base model.
 Free = Annotated[_T, "free"]  # It may change even without --resume, because it does not affect what is learnt.
 Count = Annotated[int, "0 or more"]
 Amount = Annotated[float, "0 or more"]
@@ -149,11 +149,12 @@ class Candidates(NamedTuple):
 
     def estimate_full_loss(self, loss: Tensor) -> Tensor:  # (B, T) -> (B, T)
         """Turn the cross-entropy over the candidates into an estimate of that over the whole vocabulary."""
-        # Each candidate's exp(logit) was divided by its chance, to stand in for the ids that were left out.
-        # The target stands only for itself, so undo that for it. Its probability p becomes p / (p + (1 - p) / chance).
+        # score_tokens divided each candidate's exp(logit) by its chance, to stand in for the ids that were left out.
+        # The target stands only for itself, so multiply its share p by its chance again. The others keep their 1 - p.
         p = (-loss).exp()
         chance = self.chances[self.labels.clamp(min=0)]
-        return loss + (p + (1 - p) / chance).log()
+        total = p * chance + (1 - p)
+        return loss - chance.log() + total.log()  # -log(p * chance / total)
 
 
 def linear(inputs: int, outputs: int, std: float, bias: bool = False) -> nn.Linear:

@@ -41,7 +41,8 @@ from parts.settings import build_config, check_settings, read_command, resolve_s
 
 # Every field is a flag, such as --batch_size=32, and its comment is its --help. More flags are inherited:
 # the model's shape from model.py, out_dir and resuming from parts/run.py, and logging from parts/log.py.
-# The top of model.py explains AUTO and the types Shape, Free, Count and Amount. A Once setting is not saved.
+# The top of model.py explains AUTO and the types Shape, Free, Count and Amount.
+# A setting of type Once[...] applies to one command, and is not stored in the checkpoint.
 # parts/ does not import this file, so many of its functions read the settings from a dict, vars(cfg).
 @dataclass
 class Settings(RunSettings, LogSettings, ModelConfig):
@@ -51,12 +52,12 @@ class Settings(RunSettings, LogSettings, ModelConfig):
     # Data
     dataset: dict | str = "stdlib"  # a name under data/, a path or hf:OWNER/NAME; or a mix, as {name: weight}
     curriculum: list = field(default_factory=list)  # mixes in turn, each (end as a fraction of the run, {name: weight})
-    tokenizer: Free[str] = ""  # only for hf: streams and other programs' token files: a .model file, dataset or model
+    tokenizer: Free[str] = ""  # for hf: streams and other programs' tokens: the path of a tokenizer, dataset or run
     text_field: str = ""  # only for hf: streams: the column that holds the text; detected if not given
     stride: Count = 0  # tokens between the starts of training rows; 0 is block_size, and less makes rows overlap
     shift_windows: bool = False  # cut the text into rows at different offsets in each epoch
-    batch_size: Count = 16  # rows in a micro-batch, each of block_size tokens
-    gradient_accumulation_steps: Count = 1  # a step has this many times batch_size rows, divided among all the GPUs
+    batch_size: Count = 16  # rows of block_size tokens; see gradient_accumulation_steps
+    gradient_accumulation_steps: Count = 1  # a step's rows are batch_size x this, in total over all the GPUs
     seed: Count = 1337  # for the initial weights, the order of the data, and dropout
     # Schedule
     max_iters: Count = 2000  # optimizer steps in the run
@@ -90,7 +91,7 @@ class Settings(RunSettings, LogSettings, ModelConfig):
     device: Free[str] = "auto"  # cpu, mps, cuda or cuda:N
     dtype: Free[Literal["auto", "float32", "bfloat16", "float16"]] = "auto"  # for autocast; weights stay in float32
     compile: Free[bool | Literal["auto"]] = "auto"  # use torch.compile; auto does if the run is long enough to gain
-    merge_passes: Free[bool] = True  # merge or split micro-batches to suit the memory; the step's rows stay the same
+    merge_passes: Free[bool] = True  # size the micro-batches to suit the memory, and not by batch_size
     fsdp: Free[bool] = False  # shard the weights, gradients and optimizer state over the ranks
     fsdp_group: Free[Count] = 0  # ranks that share one sharded copy, such as the 8 of a machine; 0 is all
     timeout_minutes: Once[Amount] = 30.0  # how long the ranks wait for one that hangs
@@ -241,10 +242,12 @@ def evaluate(model: Transformer, data: Data, cfg: Settings, run: Run) -> dict[st
 def main() -> None:
     # Settings, ranks and data. A rank is one of the processes that torchrun starts, one for each GPU.
     # Later sources of settings override earlier ones: defaults, the checkpoint, config files, flags.
-    given, launch = read_command(Settings)  # only what the user set; the settings that say where to run
+    # `given` is only what the user set. `launch` has what is needed first, such as the device and out_dir.
+    given, launch = read_command(Settings)
     world = join_ranks(devices.choose_device(launch.device), launch.timeout_minutes)
     run = Run(launch, world)  # This looks in out_dir for a checkpoint to continue from.
-    settings, corpus = resolve_settings(Settings, given, run)  # `given` plus the stored and default ones; the datasets
+    # `settings` adds the stored and default values to `given`. `corpus` is the opened datasets.
+    settings, corpus = resolve_settings(Settings, given, run)
     budget = None
     if settings["budget_minutes"] or settings["budget_flops"]:
         from extras.budget.planner import Budget
@@ -264,6 +267,7 @@ def main() -> None:
 
     def is_stopping() -> bool:
         # Ctrl-C, SIGTERM or --max_minutes sets stop.is_requested on one rank, and the loop makes all ranks agree.
+        # --stop_after=N pauses the run at step N.
         return run.stop.is_agreed or 0 < cfg.stop_after <= progress.step
 
     if run.has_nothing_to_do(cfg, is_finished()):
@@ -272,7 +276,7 @@ def main() -> None:
     # The model and the optimizer. The scaler is only for float16, whose small gradients would round to zero.
     model, net, progress.flops_per_token = set_up_model(cfg, data, run.base, is_new_run=not run.saved)
     optimizer = build_optimizer(model, cfg)
-    optimizers.record_options(optimizer)  # A resume compares them, to keep any that you have changed.
+    optimizers.record_options(optimizer)  # With these, a resume does not undo a change to an option such as beta2.
     is_float16 = devices.choose_dtype(cfg.dtype, world.device) == torch.float16
     scaler = torch.amp.GradScaler(world.device.type, enabled=is_float16)
     describe_run(vars(cfg), data, run, model)
@@ -381,8 +385,9 @@ def main() -> None:
                 optimizer.step()
             scaler.update()
             if is_float16 and not is_finite:
-                # If the loss is finite, only the scaled gradients overflowed. Repeat the step with a lower scale.
+                # update() misses an overflow of the gradient norm alone, so lower the scale here too, down to a limit.
                 was_lowered = optimizers.lower_loss_scale(scaler)
+                # If the loss is finite, only the scaled gradients overflowed, and the same step is repeated.
                 if was_lowered and math.isfinite(means["loss"]):
                     continue
             world.broadcast(model.buffers())  # If a buffer changes in training, every rank takes rank 0's.

@@ -58,7 +58,6 @@ def resumed_groups(groups: list[Group], stored_groups: list[Group]) -> list[Grou
 
 def lower_loss_scale(scaler: GradScaler) -> bool:
     """Halve float16's loss scale. If it can go no lower, reset it and return False."""
-    # The scaler does not lower its scale by itself when only the norm of the gradients has overflowed.
     scale = scaler.get_scale() / 2
     if scale < 0.5:  # Even unscaled gradients overflow, so the scale was not the cause.
         scaler.update(2.0**16)
