@@ -97,8 +97,8 @@ def _shape(width: int, s: Situation) -> Values:
 
     tokens = _trained_tokens(shape | s.given, s)
     context = recipe.context_for_tokens(tokens, s.given)
-    # A head start's induction circuit gains from a longer context, unless the text is often repeated (measured).
-    if _gets_induction_circuit(shape | s.given, s) and tokens < 4 * s.text.unique_tokens:
+    # A head start's induction circuit gains from a longer context, unless the text is repeated (measured).
+    if _gets_induction_circuit(shape | s.given, s) and tokens < 2 * s.text.unique_tokens:
         context = max(context, 256)
     shape["block_size"] = int(min(max(context, s.text.min_context), s.text.max_context))
     shape["sampled_softmax"] = _CANDIDATES if _gains_by_sampled_softmax(shape | s.given, s) else 0
