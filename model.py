@@ -22,8 +22,8 @@ IGNORE = -100  # a target that is left out of the loss, such as padding or the p
 # Shape[int] is just an int, with a label that says whether the setting may change when a run is continued.
 # A setting without a label may change, but only if the command says --resume.
 _T = TypeVar("_T")
-Shape = Annotated[_T, "shape"]  # It can never change, because the stored weights depend on it.
-Recipe = Annotated[_T, "recipe"]  # It may change with --resume. A fine-tune does not inherit it from its base model.
+Shape = Annotated[_T, "shape"]  # It cannot change within a run, because it defines what the model computes.
+Recipe = Annotated[_T, "recipe"]  # It may change with --resume, and a fine-tune does not inherit it from its base.
 Free = Annotated[_T, "free"]  # It may change even without --resume, because it does not affect what is learnt.
 Count = Annotated[int, "0 or more"]
 Amount = Annotated[float, "0 or more"]
@@ -138,23 +138,6 @@ class Context:
         """Let a layer log a scalar. Its mean over the layers, times `weight`, is added to the objective."""
         _, values = self.terms.setdefault(name, (weight, []))
         values.append(value)
-
-
-class Candidates(NamedTuple):
-    """For a sampled softmax: the N token ids whose logits are computed, in place of all V. Plain training has none."""
-
-    ids: Tensor  # (N,) every target of the batch, and other ids drawn at random
-    chances: Tensor  # (N,) the probability that each of those ids has of being a candidate in any batch
-    labels: Tensor  # (B, T) where each target stands in `ids`
-
-    def estimate_full_loss(self, loss: Tensor) -> Tensor:  # (B, T) -> (B, T)
-        """Turn the cross-entropy over the candidates into an estimate of that over the whole vocabulary."""
-        # score_tokens divided each candidate's exp(logit) by its chance, to stand in for the ids that were left out.
-        # The target stands only for itself, so multiply its share p by its chance again. The others keep their 1 - p.
-        p = (-loss).exp()
-        chance = self.chances[self.labels.clamp(min=0)]
-        total = p * chance + (1 - p)
-        return loss - chance.log() + total.log()  # -log(p * chance / total)
 
 
 def linear(inputs: int, outputs: int, std: float, bias: bool = False) -> nn.Linear:
@@ -347,7 +330,7 @@ class Transformer(nn.Module):
         self.before_blocks = nn.ModuleDict()  # Each returns a new x.
         self.after_blocks = nn.ModuleDict()  # Each returns a new x, before the final norm.
         self.extra_losses = nn.ModuleDict()  # Each gets the final hidden states, and calls ctx.report.
-        # With --sampled_softmax, train.py sets this to a function from the targets to their Candidates.
+        # With --sampled_softmax, train.py sets this to a function from the targets to their Candidates (see below).
         self.sample_candidates: Callable[[Tensor], Candidates] | None = None
 
     def forward(
@@ -514,6 +497,23 @@ class Transformer(nn.Module):
         if "probe" in saved and not allow_changed_model and not model.answers_probe(saved["probe"]):
             raise ValueError(f"this model.py computes different logits from the code that wrote {path}")
         return model.eval()
+
+
+class Candidates(NamedTuple):
+    """For a sampled softmax: the N token ids whose logits are computed, in place of all V. Plain training has none."""
+
+    ids: Tensor  # (N,) every target of the batch, and other ids drawn at random
+    chances: Tensor  # (N,) how likely each of those ids is to be a candidate in an arbitrary batch, not in this one
+    labels: Tensor  # (B, T) where each target stands in `ids`
+
+    def estimate_full_loss(self, loss: Tensor) -> Tensor:  # (B, T) -> (B, T)
+        """Turn the cross-entropy over the candidates into an estimate of that over the whole vocabulary."""
+        # score_tokens weights each exp(logit) by 1 / chance, so that a candidate stands in for ids that were left out.
+        # The target was included on purpose and stands only for itself. So undo its weight, and normalise anew.
+        p = (-loss).exp()  # the target's probability among the weighted candidates
+        chance = self.chances[self.labels.clamp(min=0)]
+        total = p * chance + (1 - p)
+        return loss - chance.log() + total.log()  # -log(p * chance / total)
 
 
 def _argmax(logits: Tensor) -> Tensor:  # (B, T, V) -> (B, T)

@@ -56,8 +56,8 @@ class Settings(RunSettings, LogSettings, ModelConfig):
     text_field: str = ""  # only for hf: streams: the column that holds the text; detected if not given
     stride: Count = 0  # tokens between the starts of training rows; 0 is block_size, and less makes rows overlap
     shift_windows: bool = False  # cut the text into rows at different offsets in each epoch
-    batch_size: Count = 16  # rows of block_size tokens; see gradient_accumulation_steps
-    gradient_accumulation_steps: Count = 1  # a step's rows are batch_size x this, in total over all the GPUs
+    batch_size: Count = 16  # a step has batch_size x gradient_accumulation_steps rows of block_size tokens
+    gradient_accumulation_steps: Count = 1  # the GPUs divide a step's rows, and run their shares in micro-batches
     seed: Count = 1337  # for the initial weights, the order of the data, and dropout
     # Schedule
     max_iters: Count = 2000  # optimizer steps in the run
@@ -91,13 +91,13 @@ class Settings(RunSettings, LogSettings, ModelConfig):
     device: Free[str] = "auto"  # cpu, mps, cuda or cuda:N
     dtype: Free[Literal["auto", "float32", "bfloat16", "float16"]] = "auto"  # for autocast; weights stay in float32
     compile: Free[bool | Literal["auto"]] = "auto"  # use torch.compile; auto does if the run is long enough to gain
-    merge_passes: Free[bool] = True  # size the micro-batches to suit the memory, and not by batch_size
+    merge_passes: Free[bool] = True  # size micro-batches to fit the memory; if False, each has up to batch_size rows
     fsdp: Free[bool] = False  # shard the weights, gradients and optimizer state over the ranks
     fsdp_group: Free[Count] = 0  # ranks that share one sharded copy, such as the 8 of a machine; 0 is all
     timeout_minutes: Once[Amount] = 30.0  # how long the ranks wait for one that hangs
 
     def __post_init__(self) -> None:
-        # Fill in the settings that were left on auto. A checkpoint lists them, so that --resume computes them again.
+        # Fill in the auto settings, except eval_iters. A checkpoint lists them, so that --resume computes them again.
         self.auto_settings = [key for key, value in vars(self).items() if value is AUTO]
         if self.out_std is AUTO and self.optimizer.lower() == "muon":
             self.out_std = 0.0  # Each block then starts as the identity, which helps Muon but slows AdamW.
@@ -256,9 +256,9 @@ def main() -> None:
         settings = budget.choose_settings(settings, given)
     cfg = build_config(Settings, settings, corpus)
     data = corpus.data_loader(cfg, run.saved)
-    progress = run.progress  # The step, the tokens so far and the best val_loss. A resume restores them.
-    if not run.saved and cfg.eval_iters is not AUTO:
-        # This is stored, so that a resume with another batch_size is still evaluated on the same rows.
+    progress = run.progress  # The run's counters, such as the step and the best val_loss. A resume restores them.
+    if not run.saved and cfg.eval_iters is not AUTO:  # On auto, eval_rows stays None, which means the default sample.
+        # This is stored, so that a resume is evaluated on the same rows, whatever its batch_size and eval_iters.
         progress.eval_rows = cfg.eval_iters * cfg.batch_size
 
     def is_finished() -> bool:
@@ -276,7 +276,8 @@ def main() -> None:
     # The model and the optimizer. The scaler is only for float16, whose small gradients would round to zero.
     model, net, progress.flops_per_token = set_up_model(cfg, data, run.base, is_new_run=not run.saved)
     optimizer = build_optimizer(model, cfg)
-    optimizers.record_options(optimizer)  # With these, a resume does not undo a change to an option such as beta2.
+    # Record the options, such as beta2. On a resume, distribute_checkpoint then keeps any that you have changed.
+    optimizers.record_options(optimizer)
     is_float16 = devices.choose_dtype(cfg.dtype, world.device) == torch.float16
     scaler = torch.amp.GradScaler(world.device.type, enabled=is_float16)
     describe_run(vars(cfg), data, run, model)
@@ -314,8 +315,8 @@ def main() -> None:
             "tokenizer": data.tokenizer.state(),
             "data": data.state(progress.step),  # fingerprints, so that a resume notices different data
             "probe": model.probe(),  # a few logits, so that loading notices an edited model
-            "model_settings": list(asdict(model.config)),
-            "followed": cfg.auto_settings,  # the settings that followed from others, because they were left on auto
+            "model_settings": list(asdict(model.config)),  # only the names, so that loading notices one that is gone
+            "followed": cfg.auto_settings,  # the names of the settings on auto, which follow from other settings
         }
 
     def evaluate_log_and_save(log: Log) -> None:
@@ -328,7 +329,8 @@ def main() -> None:
             if cfg.check_causal:
                 guard.check_causal()
             scores = evaluate(model, data, cfg, run)
-        progress.record |= scores  # This is the step's line of metrics.jsonl. is_evaluated looks for val_loss in it.
+        # progress.record is this step's line of metrics.jsonl. Once it holds val_loss, progress.is_evaluated is true.
+        progress.record |= scores
         log.write_if_due()
 
         # Weights that are not finite never replace a good checkpoint.
@@ -383,11 +385,10 @@ def main() -> None:
             is_finite = math.isfinite(means["loss"]) and math.isfinite(means["grad_norm"])
             if is_finite:
                 optimizer.step()
-            scaler.update()
-            if is_float16 and not is_finite:
-                # update() misses an overflow of the gradient norm alone, so lower the scale here too, down to a limit.
-                was_lowered = optimizers.lower_loss_scale(scaler)
-                # If the loss is finite, only the scaled gradients overflowed, and the same step is repeated.
+                scaler.update()  # This raises float16's loss scale from time to time.
+            elif is_float16:
+                # If the loss is finite, only the scaled gradients overflowed. Then repeat the step with a lower scale.
+                was_lowered = optimizers.lower_loss_scale(scaler)  # It is False once the scale is at its minimum.
                 if was_lowered and math.isfinite(means["loss"]):
                     continue
             world.broadcast(model.buffers())  # If a buffer changes in training, every rank takes rank 0's.
@@ -400,7 +401,7 @@ def main() -> None:
                 # Once in a run, a budget adjusts max_iters to the measured speed.
                 vars(cfg).update(budget.correct_length(vars(cfg)))
 
-            log.record_step(means | {"lr": lr}, seconds=run.clock() - started)
+            log.record_step(means | {"lr": lr}, seconds=run.clock() - started)  # This starts a new progress.record.
             evaluate_log_and_save(log)
 
         # If a stop interrupted the last evaluation, the next command repeats it and finishes the run.

@@ -95,7 +95,7 @@ def _shape(width: int, s: Situation) -> Values:
     # The plain model gets no QK-norm, because llama2.c's format has none.
     shape["qk_norm"] = width >= _WIDE and has_variant(s.given, "speedrun")
 
-    tokens = _trained_tokens(shape | s.given, s)
+    tokens = _trained_tokens(shape | s.given, s)  # without the gain of a sampled softmax, which is chosen below
     context = recipe.context_for_tokens(tokens, s.given)
     # A head start's induction circuit gains from a longer context, unless the text is repeated (measured).
     if _gets_induction_circuit(shape | s.given, s) and tokens < 2 * s.text.unique_tokens:
