@@ -13,7 +13,7 @@ from parts.errors import UserError, note
 
 _MAX_LAYERS_BUILT = 100  # Even on the meta device, building more layers than this would take long.
 _MAX_MERGED_TOKENS = 2**15  # A larger micro-batch keeps a GPU no busier.
-# Outside CUDA, a batch has at most this many logits. Smaller batches are as fast there, and take much less memory.
+# Outside CUDA, a batch has at most this many logits. In float32, that is nearly as fast and takes much less memory.
 _MAX_TRAINING_LOGITS = 2**24
 _MAX_EVALUATION_LOGITS = 2**22
 
@@ -30,7 +30,12 @@ def fit_micro_batches(settings: Values, data: Data) -> None:
     on_cuda = world.device.type == "cuda"
     if settings["merge_passes"] and not on_cuda:
         logits_per_token = min(settings["vocab_size"], settings["sampled_softmax"] or math.inf)
-        max_rows = _MAX_TRAINING_LOGITS // (settings["block_size"] * logits_per_token)
+        max_logits = _MAX_TRAINING_LOGITS
+        # In 16 bits every micro-batch casts the weights, so take larger ones, unless the user wants to save memory.
+        is_16_bits = devices.choose_dtype(settings["dtype"], world.device) != torch.float32
+        if is_16_bits and not settings["activation_checkpointing"]:
+            max_logits *= 2
+        max_rows = max_logits // (settings["block_size"] * logits_per_token)
         data.micro_batch_rows = _equal_parts(min(settings["batch_size"], data.rows_per_rank), max_rows)
 
     # Counting the parameters takes seconds, which a small model on a CPU can do without.

@@ -162,6 +162,16 @@ def test_on_a_cpu_large_logits_split_the_batches_and_change_nothing(dataset, tmp
     assert_close_runs(tmp_path / "whole", tmp_path / "split")
 
 
+@pytest.mark.parametrize(
+    ("settings", "rows"),
+    [({"dtype": "float32"}, 2), ({"dtype": "float16"}, 4), ({"dtype": "float16", "activation_checkpointing": True}, 2)],
+)
+def test_on_a_cpu_micro_batches_are_larger_in_16_bits_unless_memory_is_to_be_saved(dataset, settings, rows):
+    data = open_data(dataset, vocab_size=32000, block_size=256, batch_size=8, **settings)
+    memory.fit_micro_batches(vars(data.cfg), data)
+    assert data.micro_batch_rows == rows
+
+
 def test_a_pause_does_not_count_as_time(dataset, tmp_path):
     pause = faults.during(tmp_path, [3], faults.pause_once_training, tmp_path / "run", tmp_path / "paused", 3)
     train(dataset, tmp_path / "run", pause)
