@@ -132,7 +132,9 @@ def assert_one_graph(model):
         model, fullgraph=True, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph
     )
     with torch.autocast("cpu", torch.bfloat16):
-        torch.testing.assert_close(compiled(*inputs), model(*inputs))
+        with torch.no_grad():  # Without gradients, attention takes the same kernel as when it is compiled.
+            expected = model(*inputs)
+        torch.testing.assert_close(compiled(*inputs), expected)
         compiled(*batch())
     assert len(graphs) == 1
 
