@@ -1,6 +1,8 @@
 """What must hold for every file in variants/, a new one too: alone, and in stacks."""
 
 import importlib
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -132,7 +134,7 @@ def assert_one_graph(model):
         model, fullgraph=True, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph
     )
     with torch.autocast("cpu", torch.bfloat16):
-        with torch.no_grad():  # Without gradients, attention takes the same kernel as when it is compiled.
+        with mock.patch("model._fastest_kernel", nullcontext):  # A compiled model always leaves the kernel to torch.
             expected = model(*inputs)
         torch.testing.assert_close(compiled(*inputs), expected)
         compiled(*batch())
