@@ -189,9 +189,9 @@ def read_checkpoint(path: Path, peek: bool = False) -> Checkpoint:
             if not isinstance(saved, dict) or not saved.keys() >= {"format", "step", "model", "settings", "tokenizer"}:
                 raise DamagedCheckpoint(f"{path} is damaged, or is not a wrenlm checkpoint")
             saved = upgrade(saved | {"file": path})
-            if "probe" in saved:  # Windows cannot replace a file while any part of it is memory-mapped.
-                saved["probe"] = saved["probe"].clone()
             if peek:
+                if "probe" in saved:  # Windows cannot replace a file while any part of it is memory-mapped.
+                    saved["probe"] = saved["probe"].clone()
                 return saved | {"model": None, "optimizer": None}
             if "shards" in saved:
                 from extras.fsdp import read_shards
