@@ -11,7 +11,8 @@ from bench.running import print_row, require_text, run, time_training
 from configurator import Count, configure
 from parts.errors import run_script
 
-# How often an idle thread spins before it sleeps. The first is OpenMP's default, and the second leaves it to train.py.
+# GOMP_SPINCOUNT is how many times an idle thread spins before it sleeps. OpenMP's default is 300,000.
+# If it is not set, train.py sets it.
 _ENVIRONMENTS = {"spin": {"GOMP_SPINCOUNT": "300000"}, "wrenlm": {}, "sleep": {"GOMP_SPINCOUNT": "0"}}
 _MODEL = {"n_layer": 2, "n_head": 3, "n_embd": 96, "sampled_softmax": 1024, "optimizer": "muon", "device": "cpu"}
 

@@ -13,7 +13,7 @@ from parts.errors import UserError, note
 
 _MAX_LAYERS_BUILT = 100  # Even on the meta device, building more layers than this would take long.
 _MAX_MERGED_TOKENS = 2**15  # A larger micro-batch keeps a GPU no busier.
-# Outside CUDA, a batch has at most this many logits. In float32, that is nearly as fast and takes much less memory.
+# Outside CUDA, a float32 batch has at most this many logits. That is nearly as fast, and takes much less memory.
 _MAX_TRAINING_LOGITS = 2**24
 _MAX_EVALUATION_LOGITS = 2**22
 
